@@ -17,12 +17,12 @@ from scipy.sparse import csr_array
 from benchmarks.peer_encoder import write_peer_graph
 from benchmarks.training import encode_with_peer, iter_targets, sample_training_rows
 from tagloom.arrays import FloatArray, normalize_rows
+from tagloom.connectors.examples import Example
 from tagloom.cpus import get_cpu_count
 from tagloom.encoders import DEFAULT_ENCODER, ENCODERS, EncoderSpec
 from tagloom.images import decode_image
 from tagloom.progress import ignore_progress
 from tagloom_training.metrics import compute_f1_and_map
-from tagloom_training.sources import Example
 
 _RIDGE_PENALTY = 0.3
 _MIN_POSITIVE_COUNT = 5

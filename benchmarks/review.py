@@ -22,6 +22,8 @@ from sklearn.metrics import average_precision_score
 
 from tagloom.arrays import Features, get_top_columns
 from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.examples import Example
+from tagloom.connectors.reading import read_source
 from tagloom.cpus import get_cpu_count
 from tagloom.features import DEFAULT_BLOCKS, FeatureExtractor
 from tagloom.images import Fingerprint, decode_image
@@ -31,7 +33,6 @@ from tagloom.model import Model, load_model, load_starter_model
 from tagloom.repository import ModelRepository
 from tagloom.search import Finder
 from tagloom_training.fitting import fit_model
-from tagloom_training.sources import Example, read_source
 
 type TagsById = Mapping[str, set[str]]
 type Measurements = dict[str, str]

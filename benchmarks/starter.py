@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tagloom.annotation.tagger import Tagger
+from tagloom.connectors.examples import Example
+from tagloom.connectors.reading import read_source
 from tagloom.encoders import DEFAULT_ENCODER, ENCODERS, EncoderSpec
 from tagloom.errors import TagloomError
 from tagloom.model import load_starter_model
 from tagloom.repository import ModelRepository
-from tagloom_training.sources import Example, read_source
 
 BROAD_WORDS = {
     "dog": "dog",

@@ -23,12 +23,13 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from benchmarks.peer_encoder import PeerEncoder, write_peer_graph
 from benchmarks.serving import time_command
 from tagloom.arrays import FloatArray, IntArray
+from tagloom.connectors.examples import Example
+from tagloom.connectors.reading import read_source
 from tagloom.cpus import get_cpu_count
 from tagloom.encoders import DEFAULT_ENCODER, EncoderSpec
 from tagloom.features import DEFAULT_BLOCKS, FeatureExtractor
 from tagloom.labels import LABEL_KINDS, LabelKind
 from tagloom_training.pipeline import train
-from tagloom_training.sources import Example, read_source
 
 
 def sample_training_rows(table_path: Path, row_count: int | None) -> list[Example]:

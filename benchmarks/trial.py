@@ -8,6 +8,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from tagloom.arrays import Features, FloatArray, IntArray
+from tagloom.connectors.examples import Example
+from tagloom.connectors.reading import read_source
 from tagloom.cpus import get_cpu_count
 from tagloom.features import FeatureExtractor, parse_blocks
 from tagloom.images import decode_image
@@ -15,7 +17,6 @@ from tagloom.labels import Label, LabelKind
 from tagloom.library import TrainingCollection
 from tagloom.model import Model
 from tagloom_training.metrics import compute_f1_and_map
-from tagloom_training.sources import Example, read_source
 from tests.support.collections import create_collection
 
 

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-from tagloom_training.sources import read_source
+from tagloom.connectors.reading import read_source
 from tests.support.sample_files import make_xmp
 
 

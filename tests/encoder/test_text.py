@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tagloom.connectors.reading import read_source
 from tagloom.encoders import DEFAULT_ENCODER, ENCODERS, text
 from tagloom.features import FeatureExtractor
 from tagloom.images import decode_image
-from tagloom_training.sources import read_source
 
 CONCEPTS = ("flowers", "snow", "sunset", "dog")
 TRANSLATIONS = {

@@ -1,6 +1,6 @@
 import pytest
 
-from tagloom_training.sources import read_source
+from tagloom.connectors.reading import read_source
 from tests.support.sample_files import make_image
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tagloom_training.sources import read_source
+from tagloom.connectors.reading import read_source
 from tests.support.sample_files import add_iptc, make_image, make_xmp, save_to_bytes
 
 PHOTO_ID = "2023/beach/a.jpg"

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tagloom.connectors.label_lists import parse_labels
 from tagloom.errors import SourceError, UsageError
 from tagloom.labels import Label
 from tagloom.metadata.fields import make_flat_keyword
-from tagloom_training.sources.label_lists import parse_labels
 
 CLEAN = 'path,tags,concepts,split\nimg/a.jpg,"sea,blue sky",beach,train\nimg/é.jpg,2006,,\nimg/c.jpg,Café,,test\n'
 EXPECTED = [

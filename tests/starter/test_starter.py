@@ -8,9 +8,9 @@ from PIL import Image
 
 from tagloom.annotation.options import AnnotationOptions, validate_options
 from tagloom.annotation.tagger import Tagger
+from tagloom.connectors.reading import read_source
 from tagloom.model import load_starter_model
 from tagloom.repository import ModelRepository
-from tagloom_training.sources import read_source
 
 JUDGMENTS_PATH = Path(__file__).parents[2] / "benchmarks" / "starter_judgments.tsv"
 CONCEPTS = {"dog": "dog", "people": "person", "bird": "birds", "horse": "horses", "car": "cars", "flower": "flowers"}

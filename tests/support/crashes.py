@@ -17,11 +17,11 @@ import httpx
 
 from tagloom.annotation.tagger import Tagger
 from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.reading import read_source
 from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.repository import ModelRepository
 from tagloom_training.demo import draw_picture
 from tagloom_training.pipeline import train
-from tagloom_training.sources import read_source
 from tests.support.server import run_tagloom
 from tests.support.uploads import get_tags
 

@@ -37,12 +37,12 @@ def evaluate(
     """Score a model on images that it was not trained on."""
     from tagloom.annotation.tagger import Tagger
     from tagloom.atomic_io import write_atomically
+    from tagloom.connectors.reading import read_source
     from tagloom.metadata.provenance import ProvenanceIndex
     from tagloom.repository import ModelRepository
     from tagloom_training.evaluation import predictions
     from tagloom_training.evaluation.report import render_report
     from tagloom_training.evaluation.summary import format_tables, summarize_methods
-    from tagloom_training.sources import read_source
 
     if report is not None and (report.suffix.lower() not in {".html", ".htm"} or not report.parent.is_dir()):
         raise UsageError(f"--report takes an .html file in an existing directory, not {report}.")

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from tagloom.annotation.tagger import PhotoInputs, Tagger, limit_blas_threads
 from tagloom.annotation.vocabulary import LabelDecisions, ServedVocabulary, VocabularyCache
 from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices
+from tagloom.connectors.examples import Example, SourceListing
 from tagloom.cpus import get_cpu_count
 from tagloom.errors import ImageError, SourceError, TooLargeError, UsageError
 from tagloom.images import decode_image, make_thumbnail
@@ -19,7 +20,6 @@ from tagloom.model import LabelCard, Model
 from tagloom.progress import ProgressCallback
 from tagloom.repository import ModelRepository
 from tagloom.starter import STARTER_THRESHOLD, load_starter_vocabulary
-from tagloom_training.sources import Example, SourceListing
 
 _IMAGES_PER_BATCH = 256
 UNREADABLE = "that could not be read"

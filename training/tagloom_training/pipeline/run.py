@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from tagloom.connectors.files.directory import TagsFrom
 from tagloom.encoders import FAST_ENCODER, get_encoder
 from tagloom.errors import ModelError, SourceError, TagloomError, UsageError
 from tagloom.features import FeatureExtractor, parse_blocks
@@ -22,7 +23,6 @@ from tagloom_training.pipeline.importing import ImportCounts, SourceImporter
 from tagloom_training.pipeline.planning import ImportPlanner
 from tagloom_training.pipeline.settings import FitRecord, ModelSettings
 from tagloom_training.pipeline.status import TimeEstimator, record_status
-from tagloom_training.sources import TagsFrom
 
 IDLE_MESSAGE = "Nothing has changed since the current version was trained."
 

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tagloom.connectors.examples import Example
+from tagloom.connectors.reading import read_source
 from tagloom.cpus import get_cpu_count
 from tagloom.errors import ImageError, SourceError, TagloomError, TooLargeError, UsageError
 from tagloom.images import DiscoveryReport, Fingerprint
@@ -20,9 +22,9 @@ from tagloom.library import ImageRecord, Library, StoredImage, StoredSource, val
 from tagloom.metadata.embedded import EmbeddedMetadata, read_embedded_metadata
 from tagloom.metadata.fields import KeywordSet
 from tagloom.metadata.provenance import ProvenanceIndex
+from tagloom.metadata.selection import select_labels
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom_training.pipeline.settings import SourceOptions
-from tagloom_training.sources import Example, read_source, select_labels
 
 UNIDENTIFIED = Fingerprint("", "")
 WAITING_STATE_KEY = "waiting"

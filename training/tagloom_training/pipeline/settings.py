@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
+from tagloom.connectors.files.directory import TagsFrom
 from tagloom.errors import ModelError
 from tagloom.library import Library
 from tagloom.model import StarterMode
-from tagloom_training.sources import TagsFrom
 
 _TRAINING_SETTING, _LAST_FIT_SETTING = "training", "last_fit"
 _FORMAT_1_STARTER_MODES = {True: "concepts", False: "none"}

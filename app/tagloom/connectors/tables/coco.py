@@ -7,16 +7,16 @@ from typing import Annotated
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
-from tagloom.errors import SourceError
-from tagloom.images import escape_path
-from tagloom.metadata.fields import Keyword, KeywordSet, make_flat_keyword
-from tagloom_training.sources.examples import Example, SourceListing
-from tagloom_training.sources.listing import (
+from tagloom.connectors.examples import Example, SourceListing
+from tagloom.connectors.tables.listing import (
     find_image_directory,
     locate_file,
     normalize_separators,
     relocate_by_base_name,
 )
+from tagloom.errors import SourceError
+from tagloom.images import escape_path
+from tagloom.metadata.fields import Keyword, KeywordSet, make_flat_keyword
 
 
 def _convert_to_text(value: object) -> object:

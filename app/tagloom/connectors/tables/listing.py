@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from tagloom.connectors.examples import Example, SourceListing
 from tagloom.images import escape_path, find_photos
 from tagloom.progress import ProgressCallback
-from tagloom_training.sources.examples import Example, SourceListing
 
 _SAMPLED_NAME_COUNT = 50
 # Label Studio prefixes the name of an uploaded file with eight hexadecimal digits.

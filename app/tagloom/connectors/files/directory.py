@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
+from tagloom.connectors.examples import Example, SourceListing
+from tagloom.connectors.label_lists import has_separator, is_space_separated, parse_labels, read_text_file
 from tagloom.errors import SourceError
 from tagloom.images import Photo, escape_path, find_photos
 from tagloom.labels import Label
@@ -12,8 +14,6 @@ from tagloom.metadata.fields import KeywordSet, make_flat_keyword
 from tagloom.metadata.photo_keywords import PhotoKeywords
 from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.progress import ProgressCallback
-from tagloom_training.sources.examples import Example, SourceListing
-from tagloom_training.sources.label_lists import has_separator, is_space_separated, parse_labels, read_text_file
 
 type TagsFrom = Literal["keywords", "folders", "text"]
 type ReadFilter = Callable[[str, Sequence[Path]], bool]

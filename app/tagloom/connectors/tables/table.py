@@ -11,12 +11,12 @@ from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from tagloom.connectors.examples import Example, SourceListing, Split
+from tagloom.connectors.label_lists import has_separator, is_space_separated, parse_labels
+from tagloom.connectors.tables.listing import find_image_directory, locate_file, normalize_separators
 from tagloom.errors import SourceError
 from tagloom.images import escape_path
 from tagloom.labels import Label, LabelKind, fold_text
-from tagloom_training.sources.examples import Example, SourceListing, Split
-from tagloom_training.sources.label_lists import has_separator, is_space_separated, parse_labels
-from tagloom_training.sources.listing import find_image_directory, locate_file, normalize_separators
 
 if TYPE_CHECKING:
     from python_calamine import CalamineWorkbook

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from tagloom.connectors.examples import SourceListing
+from tagloom.connectors.files.directory import ReadFilter, TagsFrom, read_directory
+from tagloom.connectors.label_lists import read_text_file
+from tagloom.connectors.tables.coco import read_coco
+from tagloom.connectors.tables.listing import remove_invalid_examples
+from tagloom.connectors.tables.table import WORKBOOK_SIGNATURES, read_delimited_table, read_workbook
 from tagloom.errors import SourceError, UsageError
 from tagloom.images import escape_path
 from tagloom.labels import Label, validate_label
 from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.metadata.text import validate_encoding
 from tagloom.progress import ProgressCallback, ignore_progress
-from tagloom_training.sources.coco import read_coco
-from tagloom_training.sources.directory import ReadFilter, TagsFrom, read_directory
-from tagloom_training.sources.examples import SourceListing
-from tagloom_training.sources.label_lists import read_text_file
-from tagloom_training.sources.listing import remove_invalid_examples
-from tagloom_training.sources.table import WORKBOOK_SIGNATURES, read_delimited_table, read_workbook
 
 
 def read_source(

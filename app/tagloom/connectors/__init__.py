@@ -1,0 +1,1 @@
+"""Sources of images and labels, and targets of accepted labels."""

@@ -1,0 +1,1 @@
+"""A directory of photos with their sidecars."""

@@ -1,0 +1,1 @@
+"""Tables and data set layouts: files that list images with their labels."""
