@@ -28,7 +28,7 @@ class VersionHistory(_Header, frozen=True):
     versions: tuple[_VersionName, ...]
     """Oldest first. The last one is current."""
     rolled_back: tuple[_VersionName, ...] = ()
-    """The versions after the current one. They are retained until the next version is published."""
+    """The versions that were rolled back or never activated. They are retained until a new one becomes current."""
 
     @classmethod
     def parse(cls, text: str | bytes, location: object) -> Self:
@@ -50,20 +50,36 @@ class VersionHistory(_Header, frozen=True):
     def all_versions(self) -> tuple[str, ...]:
         return self.versions + self.rolled_back
 
-    def append_version(self, version: str, leased: set[str]) -> VersionHistory:
-        """Make `version` current, retaining the newest versions and each `leased` one with its predecessor."""
-        versions = (*self.versions, version)
-        retained = [
-            name
-            for index, name in enumerate(versions)
-            if name in versions[-_RETAINED_VERSION_COUNT:] or leased & set(versions[index : index + 2])
-        ]
-        return VersionHistory(versions=tuple(retained))
+    def append_version(self, version: str, leased: set[str], *, activate: bool = True) -> VersionHistory:
+        """Add `version`, as the current one if `activate` is set.
+
+        The newest versions are retained, and each `leased` one with its predecessor.
+        """
+        if activate:
+            return VersionHistory(versions=_select_retained((*self.versions, version), leased))
+        return VersionHistory(
+            versions=_select_retained(self.versions, leased),
+            rolled_back=_select_retained((*self.rolled_back, version), leased),
+        )
 
     def select_version(self, version: str | None) -> VersionHistory:
-        """Make one of `all_versions` current, or the starter if `version` is `None`."""
-        end = 0 if version is None else self.all_versions.index(version) + 1
+        """Make one of `all_versions` current, or the starter if `version` is `None`.
+
+        A version from `rolled_back` directly follows the current one, to which a rollback then returns.
+        """
+        if version in self.rolled_back:
+            others = tuple(name for name in self.rolled_back if name != version)
+            return VersionHistory(versions=(*self.versions, version), rolled_back=others)
+        end = 0 if version is None else self.versions.index(version) + 1
         return VersionHistory(versions=self.all_versions[:end], rolled_back=self.all_versions[end:])
+
+
+def _select_retained(versions: tuple[str, ...], leased: set[str]) -> tuple[str, ...]:
+    return tuple(
+        name
+        for index, name in enumerate(versions)
+        if name in versions[-_RETAINED_VERSION_COUNT:] or leased & set(versions[index : index + 2])
+    )
 
 
 def generate_version_name() -> str:
@@ -77,5 +93,5 @@ class TrainingStatus(BaseModel, frozen=True):
     stage: str | None = None
     done: int = 0
     total: int = Field(default=0, description="The steps of this stage; 0 if unknown.")
-    version: str | None = Field(default=None, description="The version that it made current.")
-    message: str | None = Field(default=None, description="Why it failed.")
+    version: str | None = Field(default=None, description="The version that it trained, else the current one.")
+    message: str | None = Field(default=None, description="Why it failed, or why it trained no version.")

@@ -75,10 +75,11 @@ class VersionStore(ABC):
         """Return a context with a directory in which to write a version for `publish`."""
         return create_staging_directory(create_private_directory(self._versions_directory))
 
-    def publish(self, version: str, staging_directory: Path) -> None:
-        """Make a staged version current, and prune old versions."""
+    def publish(self, version: str, staging_directory: Path, *, activate: bool = True) -> None:
+        """Store a staged version, make it current if `activate` is set, and prune old versions."""
         self.update_history(
-            lambda history: history.append_version(version, self.get_leased_versions()), (version, staging_directory)
+            lambda history: history.append_version(version, self.get_leased_versions(), activate=activate),
+            (version, staging_directory),
         )
 
     @contextmanager
