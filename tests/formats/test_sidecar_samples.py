@@ -1,4 +1,7 @@
-"""Sidecars and write records of format 1 still train and undo correctly."""
+"""Sidecars and write records of earlier formats still train and undo correctly.
+
+Commit 27e300f wrote `2-sidecars` in `/tmp/sample`. Each photo's name says how it was written or edited afterwards.
+"""
 
 import json
 import re
@@ -9,11 +12,14 @@ from pathlib import Path
 
 import pytest
 
+from tagloom.atomic_io import compute_checksum
 from tagloom.images import find_photos
 from tagloom.metadata.photo_keywords import PhotoKeywords
 from tagloom.metadata.provenance import ProvenanceIndex, compute_legacy_checksum
 from tagloom.repository import ModelRepository
 from tagloom.sidecars.runs import undo_photos
+from tests.sidecars.album import read_tree, run_command
+from tests.sidecars.photo_tools import Metadata, read_view
 
 SAMPLE = Path(__file__).parent / "1-sidecars"
 KEYWORDS = json.loads((SAMPLE / "keywords.json").read_text(encoding="utf-8"))
@@ -54,3 +60,39 @@ def test_training_learns_only_the_users_keywords_and_undo_removes_the_rest(tmp_p
     assert [path.name for path in (root / "photos").glob("*.xmp")] == ["0020.jpg.xmp"]
     assert re.findall("<rdf:li>(.*?)<", (root / "photos/0020.jpg.xmp").read_text(encoding="utf-8")) == ["Anna"]
     assert read_keywords(root) == expected
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_collection_of_format_2_trains_and_is_undone(tmp_path, is_moved, require):
+    require(shutil.which("exiftool"), "ExifTool is not installed")
+    root = shutil.copytree(SAMPLE.with_name("2-sidecars"), tmp_path / "sample", copy_function=shutil.copyfile)
+    photos, model = root / "photos", root / "model"
+    expected = json.loads((root / "keywords.json").read_text(encoding="utf-8"))
+    with closing(sqlite3.connect(model / "library.sqlite")) as connection, connection:
+        for key, text in connection.execute("SELECT key, record FROM provenance WHERE target = 'files'").fetchall():
+            path = (tmp_path / "old" if is_moved else photos) / Path(json.loads(text)["path"]).name
+            new_key = key[:65] + compute_checksum(bytes(path))[:32].encode()
+            new_text = json.dumps(json.loads(text) | {"path": str(path), "written_at": 0})
+            connection.execute("UPDATE provenance SET key = ?, record = ? WHERE key = ?", [new_key, new_text, key])
+    for sidecar in photos.glob("*.xmp"):
+        sidecar.write_bytes(sidecar.read_bytes().replace(b"/tmp/sample/model", bytes(model)))
+
+    def check_training():
+        assert run_command("train", photos, "--out", model, "--force") == 0
+        with ModelRepository.open(model) as repository:
+            entries = {Path(entry.id).name: entry for entry in repository.library.get_page(limit=100).entries}
+        assert {name: sorted(entry.tags) for name, entry in entries.items()} == {
+            name: sorted(tags) for name, tags in expected["user"].items()
+        }
+        assert {name: list(entry.rejected) for name, entry in entries.items() if entry.rejected} == expected["removed"]
+
+    check_training()
+    assert run_command("undo", photos, "--model", model) == 0
+    # After a move, nothing ties the sidecar without a marker to its record, so its labels stay as uncertain ones.
+    for name in expected["user"].keys() - ({"unmarked.jpg"} if is_moved else set()):
+        for tool in ("darktable", "digikam", "immich"):
+            shown = {keyword.rpartition("|")[2] for keyword in read_view(photos / name, tool)[0]}
+            assert shown == set(expected["user"][name]), (name, tool)
+    assert not any(Metadata(photos / name).has_marker() for name in read_tree(photos))
+    assert read_view(photos / "own.jpg", "darktable")[1] == {"xmp:Rating": "4"}
+    check_training()
