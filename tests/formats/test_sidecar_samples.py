@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.files.keywords import PhotoKeywords
+from tagloom.connectors.files.provenance import ProvenanceIndex, compute_legacy_checksum
 from tagloom.images import find_photos
-from tagloom.metadata.photo_keywords import PhotoKeywords
-from tagloom.metadata.provenance import ProvenanceIndex, compute_legacy_checksum
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.runs import undo_photos
+from tagloom.writing.runner import undo_photos
 from tests.sidecars.album import read_tree, run_command
 from tests.sidecars.photo_tools import Metadata, read_view
 

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
+from tagloom.connectors.files.keywords import PhotoKeywords
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.errors import MetadataError
 from tagloom.images import find_photos
 from tagloom.labels import Label
 from tagloom.limits import MAX_XML_BYTES
 from tagloom.metadata.capture import CaptureMetadata
 from tagloom.metadata.embedded import read_capture_metadata, read_embedded_metadata
-from tagloom.metadata.photo_keywords import PhotoKeywords
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.metadata.selection import select_labels
 from tagloom.metadata.xmp import XmpDocument
 from tests.support.sample_files import (

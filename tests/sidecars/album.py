@@ -5,13 +5,13 @@ import re
 import pytest
 
 from tagloom.cli import main
+from tagloom.connectors.files.keywords import PhotoKeywords
+from tagloom.connectors.files.provenance import ProvenanceIndex
+from tagloom.connectors.files.target import SidecarWriter
 from tagloom.images import find_photos
 from tagloom.metadata.fields import KeywordSet, split_levels
-from tagloom.metadata.photo_keywords import PhotoKeywords
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.metadata.xmp import HIERARCHY, SUBJECT, TAGS_LIST, XmpDocument
-from tagloom.sidecars.runs import undo_photos
-from tagloom.sidecars.writer import SidecarWriter
+from tagloom.writing.runner import undo_photos
 from tests.support.sample_files import make_image, make_xmp
 
 

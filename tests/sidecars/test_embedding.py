@@ -5,8 +5,8 @@ import shutil
 import pytest
 from PIL import Image
 
+from tagloom.connectors.files import exiftool_writer
 from tagloom.errors import UsageError
-from tagloom.sidecars import embedding
 from tests.sidecars.album import join_levels, read_tree
 from tests.sidecars.photo_tools import read_view
 from tests.support.sample_files import add_iptc, make_dng, make_image, make_xmp, save_to_bytes
@@ -89,9 +89,9 @@ def test_a_copy_and_a_removal_are_recognized(album, exiftool):
 
 def test_a_result_that_lost_a_field_is_discarded(album, exiftool, monkeypatch):
     exiftool("-EXIF:Artist=Bea", "-EXIF:Copyright=Bea", album.image)
-    tree, run = read_tree(album.directory), embedding.ExifTool._run
+    tree, run = read_tree(album.directory), exiftool_writer.ExifTool._run
     monkeypatch.setattr(
-        embedding.ExifTool,
+        exiftool_writer.ExifTool,
         "_run",
         lambda self, *arguments: run(self, *["-EXIF:Artist="] * ("-overwrite_original" in arguments), *arguments),
     )

@@ -8,11 +8,11 @@ import time
 import pytest
 from PIL import Image
 
+from tagloom.connectors.files.keywords import PhotoKeywords, iter_written_labels, read_upload_keywords
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.images import compute_photo_identity, find_photos
-from tagloom.metadata.photo_keywords import PhotoKeywords, iter_written_labels, read_upload_keywords
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.runs import undo_photos
+from tagloom.writing.runner import undo_photos
 from tests.sidecars.album import join_levels, read_tree
 from tests.support.sample_files import make_image, make_xmp
 

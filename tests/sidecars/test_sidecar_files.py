@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
+from tagloom.connectors.files.provenance import ProvenanceMarker
+from tagloom.connectors.files.target import save_sidecar
+from tagloom.connectors.files.xmp_editor import XmpEditor
 from tagloom.errors import MetadataError
 from tagloom.metadata.fields import KeywordSet, make_flat_keyword
-from tagloom.metadata.provenance import ProvenanceMarker
 from tagloom.metadata.xmp import XmpDocument
-from tagloom.sidecars.editor import XmpEditor
-from tagloom.sidecars.writer import save_sidecar
 from tests.sidecars.album import read_tree
 from tests.sidecars.photo_tools import TOOLS, Metadata, read_view
 from tests.support.sample_files import add_iptc, make_dng, make_image, make_xmp, save_to_bytes

@@ -29,13 +29,13 @@ from hypothesis.stateful import (
 from PIL import Image
 
 from tagloom.annotation.tagger import Tagger
+from tagloom.connectors.files.keywords import PhotoKeywords
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.images import compute_photo_identity, find_photos
-from tagloom.metadata.photo_keywords import PhotoKeywords
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.repository import ModelRepository
 from tagloom.repository.transfer import create_backup
-from tagloom.sidecars.policy import WriteOptions, WritePolicy
-from tagloom.sidecars.runs import undo_photos, write_photos
+from tagloom.writing.policy import WriteOptions, WritePolicy
+from tagloom.writing.runner import undo_photos, write_photos
 from tagloom_training.pipeline import train
 from tagloom_training.pipeline.run import Trainer
 from tests.sidecars import photo_tools as tools

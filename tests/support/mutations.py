@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
+from tagloom.connectors.files.target import SidecarWriter
 from tagloom.errors import MetadataError, TagloomError
 from tagloom.images import Photo, compute_fingerprint, decode_image, make_thumbnail
 from tagloom.metadata.embedded import read_embedded_metadata
 from tagloom.metadata.fields import KeywordSet
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.writer import SidecarWriter
 from tests.support.sample_files import (
     add_iptc,
     make_box,

@@ -24,8 +24,8 @@ def undo(
     from tagloom.integrations.immich import is_immich_url
     from tagloom.metadata.text import validate_encoding
     from tagloom.repository import ModelRepository
-    from tagloom.sidecars.report import RunReport
-    from tagloom.sidecars.runs import undo_photos
+    from tagloom.writing.report import RunReport
+    from tagloom.writing.runner import undo_photos
 
     validate_encoding(encoding)
     paths = [Path(target) for target in targets if not is_immich_url(target)]

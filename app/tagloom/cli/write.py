@@ -72,9 +72,9 @@ def write(
     from tagloom.integrations.immich import is_immich_url
     from tagloom.metadata.text import validate_encoding
     from tagloom.repository import ModelRepository
-    from tagloom.sidecars.policy import WriteOptions, WritePolicy
-    from tagloom.sidecars.report import RunReport
-    from tagloom.sidecars.runs import write_photos
+    from tagloom.writing.policy import WriteOptions, WritePolicy
+    from tagloom.writing.report import RunReport
+    from tagloom.writing.runner import write_photos
 
     validate_encoding(encoding)
     paths = [Path(target) for target in targets if not is_immich_url(target)]

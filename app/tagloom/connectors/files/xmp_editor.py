@@ -6,9 +6,9 @@ from copy import deepcopy
 
 from lxml import etree
 
-from tagloom.metadata.attribution import subtract_keywords
+from tagloom.connectors.files.attribution import subtract_keywords
+from tagloom.connectors.files.provenance import ProvenanceMarker
 from tagloom.metadata.fields import Keyword, KeywordSet, fold_keyword, make_flat_keyword
-from tagloom.metadata.provenance import ProvenanceMarker
 from tagloom.metadata.xmp import (
     ACDSEE_CATEGORIES,
     EMPTY_PACKET,

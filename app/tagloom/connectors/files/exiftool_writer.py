@@ -9,12 +9,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
+from tagloom.connectors.files.copied_properties import compute_digest, get_properties
+from tagloom.connectors.files.provenance import ProvenanceMarker
 from tagloom.errors import MetadataError, UsageError
 from tagloom.images import compute_fingerprint
 from tagloom.images.containers import read_metadata_blocks
-from tagloom.metadata.provenance import ProvenanceMarker
 from tagloom.metadata.xmp import EMPTY_PACKET, MIRRORED, NAMESPACE, XmpDocument
-from tagloom.sidecars.inheritance import compute_digest, get_properties
 
 _JPEG_XL_CODESTREAM = b"\xff\x0a"
 _COPY_NUMBER = re.compile(r"Copy\d+:")

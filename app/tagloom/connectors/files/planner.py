@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tagloom.errors import MetadataError
-from tagloom.images import escape_path
-from tagloom.images.containers import read_metadata_blocks
-from tagloom.metadata.attribution import (
+from tagloom.connectors.files.attribution import (
     MetadataFile,
     derive_keywords,
     find_written_keywords,
@@ -16,13 +13,16 @@ from tagloom.metadata.attribution import (
     get_truncations,
     subtract_keywords,
 )
+from tagloom.connectors.files.copied_properties import find_edits, merge_properties
+from tagloom.connectors.files.keywords import PhotoKeywords, get_deleted_copies, get_file_role
+from tagloom.connectors.files.provenance import ProvenanceMarker
+from tagloom.connectors.files.xmp_editor import HIERARCHICAL_FIELDS, XmpEditor
+from tagloom.errors import MetadataError
+from tagloom.images import escape_path
+from tagloom.images.containers import read_metadata_blocks
 from tagloom.metadata.embedded import parse_metadata_blocks
 from tagloom.metadata.fields import Keyword, KeywordSet
-from tagloom.metadata.photo_keywords import PhotoKeywords, get_deleted_copies, get_file_role
-from tagloom.metadata.provenance import ProvenanceMarker
 from tagloom.metadata.xmp import EMPTY_PACKET, HIERARCHY, TAGS_LIST, XmpDocument, XmpField
-from tagloom.sidecars.editor import HIERARCHICAL_FIELDS, XmpEditor
-from tagloom.sidecars.inheritance import find_edits, merge_properties
 
 type KeywordRenamer = Callable[[Keyword], Keyword | None]
 """Returns the current name of a label, or None if it was deleted from the vocabulary."""

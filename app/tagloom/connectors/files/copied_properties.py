@@ -14,12 +14,12 @@ from lxml import etree
 from PIL.ExifTags import Base as ExifTag
 
 from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.files.attribution import DARKTABLE, MetadataFile
+from tagloom.connectors.files.xmp_editor import ARRAY_TAGS, XmpEditor
 from tagloom.images.containers import Exif, read_metadata_blocks
 from tagloom.images.containers.exif import get_text_bytes
-from tagloom.metadata.attribution import DARKTABLE, MetadataFile
 from tagloom.metadata.iptc import decode_iptc_text, iter_datasets
 from tagloom.metadata.xmp import HIERARCHY, NAMESPACE, RDF, SUBJECT, TAGS_LIST, Element, XmpDocument, XmpField
-from tagloom.sidecars.editor import ARRAY_TAGS, XmpEditor
 
 type Properties = dict[str, Element]
 """Top-level XMP properties by their names in Clark notation."""

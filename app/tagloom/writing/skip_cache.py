@@ -16,11 +16,11 @@ from tagloom.annotation.tagger import PhotoInputs, Tagger
 from tagloom.annotation.vocabulary import Feedback
 from tagloom.arrays import Features
 from tagloom.atomic_io import compute_checksum, create_private_directory, create_private_file
+from tagloom.connectors.files.target import PhotoResult, SidecarWriter
 from tagloom.errors import ImageError, TagloomError, TooLargeError
 from tagloom.images import Fingerprint, Photo
 from tagloom.images.files import get_file_stamp
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.writer import PhotoResult, SidecarWriter
 
 type Stamps = dict[str, str | None]
 """File name -> a value that differs after any write to that file."""

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Self
 
 from tagloom.atomic_io import STAGING_PREFIX, stage_file
+from tagloom.connectors.files.exiftool_writer import ExifTool
+from tagloom.connectors.files.keywords import PhotoKeywords
+from tagloom.connectors.files.photo_tools import DarktableLibrary, Tool, select_targets
+from tagloom.connectors.files.planner import FileChange, KeywordRenamer, PhotoPlan, PlanOptions, plan_undo, plan_write
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.errors import ImageError, MetadataError, StorageError, TooLargeError, UsageError
 from tagloom.images import Photo, escape_path, read_image_bytes
 from tagloom.images.containers import read_metadata_blocks
 from tagloom.images.files import get_file_stamp
 from tagloom.metadata.fields import KeywordSet
-from tagloom.metadata.photo_keywords import PhotoKeywords
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.embedding import ExifTool
-from tagloom.sidecars.planner import FileChange, KeywordRenamer, PhotoPlan, PlanOptions, plan_undo, plan_write
-from tagloom.sidecars.tools import DarktableLibrary, Tool, select_targets
 
 # Each file's marker is enough to recover from a kill, so the library's records are saved in batches.
 _RECORDS_PER_TRANSACTION = 256

@@ -1,0 +1,1 @@
+"""What to write to which photo, for every target."""
