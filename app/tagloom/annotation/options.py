@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 from tagloom.errors import UsageError
 from tagloom.labels import validate_label_names
-from tagloom.model import METHODS, Method
+from tagloom.model import METHODS, LabelOrigin, Method
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,10 @@ class AnnotationOptions:
     """Tags already known for the image: used as context, and omitted from the result."""
     labels: tuple[str, ...] = ()
     """Score only these labels, returned in `tags`. A name outside the vocabulary is scored as free text."""
+    min_precision: float | None = None
+    """Accept each label only from the score at which its held-out precision reaches this."""
+    origin: LabelOrigin | None = None
+    """List only the labels of this origin."""
 
 
 class AnnotationArguments(TypedDict, total=False):
@@ -31,6 +35,8 @@ class AnnotationArguments(TypedDict, total=False):
     method: Method
     tags: str | Iterable[str]
     labels: str | Iterable[str]
+    min_precision: float | None
+    origin: LabelOrigin | None
 
 
 def validate_options(**arguments: Unpack[AnnotationArguments]) -> AnnotationOptions:
@@ -45,6 +51,12 @@ def validate_options(**arguments: Unpack[AnnotationArguments]) -> AnnotationOpti
         raise UsageError(f"top_k must be at least 1, got {options.top_k}")
     if not 0 <= options.min_score <= 1:
         raise UsageError(f"min_score must be between 0 and 1, got {options.min_score}")
+    if options.min_precision is not None and not 0 <= options.min_precision <= 1:
+        raise UsageError(f"min_precision must be between 0 and 1, got {options.min_precision}")
+    if options.origin not in {None, "library", "starter"}:
+        raise UsageError(f"unknown origin {options.origin!r}: expected library or starter")
     if options.method not in METHODS:
         raise UsageError(f"unknown method {options.method!r}: expected one of {', '.join(METHODS)}")
+    if options.min_precision and options.method != "blend":
+        raise UsageError(f"min_precision is measured for the method blend, not for {options.method}")
     return options

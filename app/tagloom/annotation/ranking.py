@@ -38,7 +38,7 @@ def build_annotations(
     model = vocabulary.model
     known = sorted({column for name in options.tags for column in vocabulary.get_model_columns("tag", name)})
     model_scores = model.predict_scores(features, options.method, np.array(known) if known else None, captures)
-    decisions = vocabulary.decide_labels(model_scores, feedback)
+    decisions = vocabulary.decide_labels(model_scores, feedback, min_precision=options.min_precision)
     if options.labels:
         tags = _rank_requested_labels(vocabulary, decisions, features, options, feedback)
         concepts: list[list[ScoredLabel]] = [[] for _ in tags]
@@ -103,6 +103,8 @@ def _rank_kind(
 ) -> list[list[ScoredLabel]]:
     """Each image's list for one kind, led by the labels that feedback accepted and the model does not have yet."""
     columns = vocabulary.columns_by_kind[kind]
+    if options.origin:
+        columns = columns[vocabulary.is_library_label[columns] == (options.origin == "library")]
     if kind == "tag" and options.tags:
         known = [column for name in options.tags if (column := vocabulary.get_column(kind, name)) is not None]
         columns = np.setdiff1d(columns, known)
@@ -124,7 +126,7 @@ def _rank_kind(
         ]
         if new_names and kind == "tag":
             new_names = _remove_known_tags(new_names, options)
-        labels = [ScoredLabel(label=name, score=1, accepted=True, origin="library") for name in new_names]
+        labels = [ScoredLabel(label=name, score=1, accepted=True, origin="library", path=(name,)) for name in new_names]
         labels += [_make_scored_label(vocabulary, *cell) for cell in zip(*image_best, strict=True) if cell[1] >= 0]
         lists.append(_truncate_labels(labels, options))
     return lists
@@ -212,7 +214,9 @@ def _remove_known_tags(names: Sequence[str], options: AnnotationOptions) -> list
 
 def _make_scored_label(vocabulary: ServedVocabulary, column: int, score: float, accepted: bool) -> ScoredLabel:
     card = vocabulary.cards[column]
-    return ScoredLabel(label=card.name, score=_round_score(score), accepted=accepted, origin=card.origin)
+    return ScoredLabel(
+        label=card.name, score=_round_score(score), accepted=accepted, origin=card.origin, path=card.label.levels
+    )
 
 
 def _round_score(score: float) -> float:
@@ -221,4 +225,5 @@ def _round_score(score: float) -> float:
 
 
 def _truncate_labels(labels: list[ScoredLabel], options: AnnotationOptions) -> list[ScoredLabel]:
-    return [label for label in labels[: options.top_k] if label.score >= options.min_score]
+    listed = [label for label in labels if options.origin in {None, label.origin} and label.score >= options.min_score]
+    return listed[: options.top_k]

@@ -18,6 +18,8 @@ class ScoredLabel(BaseModel):
     origin: LabelOrigin = Field(
         description="`library` for the collection's own labels; `starter` if scored by name alone."
     )
+    path: tuple[str, ...] = Field(default=(), description="Its levels from the root, the label last.")
+    id: str | None = Field(default=None, description="The id of its term in the vocabulary, if it has one.")
 
 
 class Annotation(BaseModel):

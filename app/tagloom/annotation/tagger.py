@@ -78,8 +78,8 @@ class Tagger:
     def annotate(self, image: ImageSource, **options: Unpack[AnnotationArguments]) -> Annotation:
         """Annotate a path, a file's bytes, a seekable binary file or a Pillow image.
 
-        The options are `top_k`, `min_score`, `method`, `tags` and `labels`, as in `AnnotationOptions`. Feedback follows
-        a file's photo identity, so it does not apply to a Pillow image.
+        The options are the fields of `AnnotationOptions`. Feedback follows a file's photo identity, so it does not
+        apply to a Pillow image.
         """
         return self.annotate_with_options(image, validate_options(**options))
 

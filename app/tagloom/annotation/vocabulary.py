@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from tagloom.annotation.precision import PrecisionTable
 from tagloom.arrays import BoolArray, FloatArray
+from tagloom.atomic_io import compute_checksum
 from tagloom.labels import LABEL_KINDS, LEVEL_SEPARATOR, Label, LabelKey, LabelKind, fold_text
 from tagloom.library import LabelMapping
 from tagloom.model import LabelCard, Model
@@ -33,7 +36,8 @@ class ServedVocabulary:
     """The labels that answers use: those of `model` after the library's renames, merges and deletions. Immutable."""
 
     def __init__(self, model: Model, rename: LabelRenamer | None = None) -> None:
-        self.model = model
+        self.model, self.model_labels, self.predict_scores = model, model.labels, model.predict_scores
+        self.is_closed = False
         self.cards, self._model_columns = _rename_cards(model, rename)
         """One card for each label, in column order."""
         self._columns = index_cards(self.cards)
@@ -63,8 +67,8 @@ class ServedVocabulary:
 
         self._exclusive_columns = np.flatnonzero([bool(card.excludes) for card in self.cards])
         self._exclusions = self._build_exclusions()
-        self._is_own = np.array([card.learned for card in self.cards], dtype=bool)
-        self._is_fallback = ~self._is_own & np.array(
+        self.is_library_label = np.array([card.learned for card in self.cards], dtype=bool)
+        self._is_fallback = ~self.is_library_label & np.array(
             [card.kind in model.starter_fallback_kinds for card in self.cards], bool
         )
 
@@ -80,7 +84,7 @@ class ServedVocabulary:
     def find_column(self, name: str) -> int | None:
         """The index in `cards` for a name without a kind. Own labels precede the starter's, and tags concepts."""
         columns = [column for kind in reversed(LABEL_KINDS) if (column := self.get_column(kind, name)) is not None]
-        return min(columns, key=lambda column: not self._is_own[column], default=None)
+        return min(columns, key=lambda column: not self.is_library_label[column], default=None)
 
     def get_model_columns(self, kind: LabelKind, name: str, descendants: bool = False) -> list[int]:
         """The columns of `model.labels` behind the current `name`, and behind its `descendants` if requested."""
@@ -91,8 +95,35 @@ class ServedVocabulary:
             columns += self._get_descendants(kind, LEVEL_SEPARATOR.join(path) or name)
         return sorted({source for column in columns for source in self._model_columns[column]})
 
+    @cached_property
+    def checksum(self) -> str:
+        """Differs between two vocabularies of one model that could decide differently."""
+        return compute_checksum(repr([(card.label, card.threshold) for card in self.cards]).encode())
+
+    def allows_label(self, label: Label) -> bool:
+        """Whether `label` may appear in an answer."""
+        return not self.is_closed or self.get_label_column(label) is not None
+
+    def get_model_thresholds(self, min_precision: float | None = None) -> FloatArray:
+        """The score from which each of `model_labels` is accepted; infinite if none reaches `min_precision`."""
+        if not min_precision:
+            return self._thresholds
+        return self._precision_table.raise_thresholds(self._thresholds, min_precision)
+
+    def get_thresholds(self, min_precision: float | None = None) -> FloatArray:
+        """Like `get_model_thresholds`, for each of `cards`."""
+        return self.get_model_thresholds(min_precision)[self._first_columns]
+
+    @cached_property
+    def _precision_table(self) -> PrecisionTable:
+        return PrecisionTable.measure(self.model, self.model.load_held_out())
+
     def decide_labels(
-        self, model_scores: FloatArray, feedback: Sequence[Feedback] = (), thresholds: FloatArray | None = None
+        self,
+        model_scores: FloatArray,
+        feedback: Sequence[Feedback] = (),
+        thresholds: FloatArray | None = None,
+        min_precision: float | None = None,
     ) -> LabelDecisions:
         """Apply thresholds, merges, the hierarchy, feedback, exclusions and starter suppression, in this order.
 
@@ -101,7 +132,7 @@ class ServedVocabulary:
             feedback: One mapping for each image, or empty for no feedback at all.
             thresholds: Replaces the thresholds of the model's cards. It has the shape of `model_scores`.
         """
-        thresholds = self._thresholds if thresholds is None else thresholds
+        thresholds = self.get_model_thresholds(min_precision) if thresholds is None else thresholds
         scores = self._merge_columns(model_scores)
         accepted = self._merge_columns(model_scores >= thresholds)
         for column, descendants in self._parents:
@@ -115,7 +146,7 @@ class ServedVocabulary:
                 scores[row, column] = accepted[row, column] = confirmed[row, column] = is_accepted
         self._apply_exclusions(scores, accepted, confirmed)
 
-        suppressed = (accepted & self._is_own).any(axis=1, keepdims=True) & self._is_fallback & ~confirmed
+        suppressed = (accepted & self.is_library_label).any(axis=1, keepdims=True) & self._is_fallback & ~confirmed
         return LabelDecisions(scores, accepted & ~suppressed, suppressed)
 
     def _get_descendants(self, kind: LabelKind, branch: str) -> list[int]:
@@ -154,7 +185,9 @@ class ServedVocabulary:
                 explicit[column] = explicit.get(column, True) and is_accepted
                 label = self.cards[column].label if self.cards[column].path else label
             # Feedback defaults to the kind `tag`, also for a concept's name.
-            if (column is None or not self._is_own[column]) and (other := self.find_column(label.name)) is not None:
+            if (column is None or not self.is_library_label[column]) and (
+                other := self.find_column(label.name)
+            ) is not None:
                 other_kind[other] = is_accepted
             if is_accepted:
                 ancestors = (self.get_column(label.kind, branch) for branch in _list_branches(label))

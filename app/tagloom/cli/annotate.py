@@ -3,7 +3,7 @@
 import io
 import sys
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -22,6 +22,13 @@ def annotate(
     method: MethodOption = "blend",
     top_k: TopKOption = 10,
     min_score: Annotated[float, typer.Option(metavar="P", help="Omit labels with a lower score.")] = 0.0,
+    min_precision: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Accept each label only from the score at which its held-out precision is P."),
+    ] = None,
+    origin: Annotated[
+        Literal["library", "starter"] | None, typer.Option(help="List only the library's labels, or the starter's.")
+    ] = None,
     tag: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="A tag already known for the images, used as context. Repeatable."),
@@ -50,7 +57,14 @@ def annotate(
     failure_counts: Counter[str] = Counter()
     with show_progress() as progress:
         results = tagloom.load(model, progress=progress).annotate_all(
-            files, top_k=top_k, min_score=min_score, method=method, tags=tag or (), labels=label or ()
+            files,
+            top_k=top_k,
+            min_score=min_score,
+            method=method,
+            tags=tag or (),
+            labels=label or (),
+            min_precision=min_precision,
+            origin=origin,
         )
         print_annotation = _print_json if as_json else _print_csv if as_csv else _print_text
         if as_csv:

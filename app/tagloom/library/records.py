@@ -149,10 +149,17 @@ class ImageFilter:
     """Inclusive, in seconds since 1970."""
     taken_before: float | None = None
     """Exclusive."""
+    added_after: float | None = None
+    """Inclusive, in seconds since 1970 UTC."""
+    added_before: float | None = None
+    """Exclusive."""
+    ids: Sequence[str] = ()
+    """If not empty, the only ids that can match."""
 
     def __bool__(self) -> bool:
-        has_dates = self.taken_after is not None or self.taken_before is not None
-        return has_dates or any((self.with_tags, self.without_tags, self.untagged, self.id_prefix, self.id_contains))
+        times = self.taken_after, self.taken_before, self.added_after, self.added_before
+        others = self.with_tags, self.without_tags, self.untagged, self.id_prefix, self.id_contains, self.ids
+        return any(time is not None for time in times) or any(others)
 
 
 @dataclass(frozen=True, slots=True)

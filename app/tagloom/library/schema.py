@@ -21,7 +21,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 Number = BigInteger().with_variant(Integer(), "sqlite")
 """In SQLite, only an `INTEGER` primary key is the table's rowid."""
@@ -154,6 +154,7 @@ spellings = Table(
     _create_required("family", SortableText, index=True),
     _create_required("use_count", Number),
     Column("label", Number, index=True),  # NULL if deleted or unused.
+    Column("current_kind", Text),  # NULL unless the spelling names a term of the other kind.
 )
 
 # Derived: each group of equivalent spellings, in its most frequent form.
@@ -225,7 +226,7 @@ image_labels = Table(
     sqlite_with_rowid=False,
 )
 
-# The fields of `LabelRule`.
+# The fields of `LabelRule`. The two JSON columns of terms can be megabytes long, so readers cache them by checksum.
 label_rules = Table(
     "label_rules",
     metadata,
@@ -237,6 +238,17 @@ label_rules = Table(
     _create_required("is_merge", Boolean),
     _create_required("applied_at", Number),
     Column("undone_at", Number),
+    Column("term_checksum", Text),
+    Column("term_renames", Text),
+    Column("term_change", Text),
+)
+
+# The text tower's output for each phrase of the vocabulary's terms.
+text_vectors = Table(
+    "text_vectors",
+    metadata,
+    _create_key("checksum", SortableText),  # Of the tower's key and the phrase.
+    _create_required("vector", LargeBinary),  # Little-endian float16.
 )
 
 # What tagloom wrote to sidecars or to a photo server. The writers define the keys and the records.
