@@ -142,3 +142,12 @@ def test_source_options_need_a_source_and_a_valid_encoding(repository, photos):
     with pytest.raises(UsageError, match="name one"):
         train(None, repository.path, exclude=["x"])
     assert run_command("train", photos, "--out", repository.path, "--encoding", "klingon") == 2
+
+
+def test_version_can_be_trained_without_becoming_current(repository, photos, capsys):
+    current = train(photos, repository.path, features="moments", tags_from="text").model.version
+    repository.library.add_feedback("0.jpg", ["new"], [])
+    assert run_command("train", "--out", repository.path, "--no-activate") == 0
+    retained = repository.get_training_status().version
+    assert f"Version {retained} is retained" in capsys.readouterr().out
+    assert repository.get_current_version() == current != retained

@@ -37,3 +37,4 @@ def test_known_photo_is_not_encoded_again_and_its_metadata_is_read(tagger):
     assert (entry.identity, sorted(entry.tags)) == (first.identity, ["embedded", "given"])
     assert (entry.capture.taken_at, entry.width, entry.byte_count) == (86_400, 256, len(edited))
     assert ingest_upload(tagger, edited, id="edited", read_keywords=False).tags == []
+    assert ingest_upload(tagger, edited, id="edited", taken_at=5.0).capture.taken_at == 5

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 from tagloom.annotation.tagger import Tagger
@@ -11,6 +12,7 @@ from tagloom.errors import NotFoundError, TagloomError, UsageError
 from tagloom.images import compute_content_hash, make_thumbnail
 from tagloom.labels import Label, validate_label
 from tagloom.library import EncodedImage, ImageRecord, Library, LibraryEntry, validate_id
+from tagloom.metadata.capture import CaptureMetadata
 from tagloom.metadata.embedded import EmbeddedMetadata, read_embedded_metadata
 from tagloom.metadata.photo_keywords import read_upload_keywords
 
@@ -37,6 +39,7 @@ def prepare_upload(
     id: str | None = None,
     labels: Iterable[Label] = (),
     read_keywords: bool = True,
+    taken_at: float | None = None,
 ) -> PreparedUpload:
     """Identify an image and encode it, unless the library has its features. Thread-safe; nothing is stored.
 
@@ -46,6 +49,7 @@ def prepare_upload(
         id: By default, the beginning of the file's SHA-256.
         labels: The labels that the user gave.
         read_keywords: Also add the file's embedded keywords as tags, except those that tagloom wrote.
+        taken_at: Seconds since 1970 by the camera's clock. It replaces the file's own capture time.
 
     Raises:
         ImageError, TooLargeError: The image cannot be decoded.
@@ -73,8 +77,9 @@ def prepare_upload(
         metadata = EmbeddedMetadata()
     width, height = metadata.size or (None, None)
     byte_count = len(image) if isinstance(image, bytes) else image.seek(0, os.SEEK_END)
+    capture = CaptureMetadata(taken_at).fill_missing(metadata.capture)
     record = ImageRecord(
-        id, fingerprint, tuple(all_labels), capture=metadata.capture, width=width, height=height, byte_count=byte_count
+        id, fingerprint, tuple(all_labels), capture=capture, width=width, height=height, byte_count=byte_count
     )
     return PreparedUpload(record, encoding)
 
@@ -96,12 +101,14 @@ def ingest_upload(
     id: str | None = None,
     labels: Iterable[Label] = (),
     read_keywords: bool = True,
+    taken_at: float | None = None,
 ) -> LibraryEntry:
     """Prepare and store one upload, and return its entry. The parameters are those of `prepare_upload`."""
-    library, labels = tagger.repository.library, tuple(labels)
-    upload = prepare_upload(tagger, image, id=id, labels=labels, read_keywords=read_keywords)
+    library = tagger.repository.library
+    prepare = partial(prepare_upload, id=id, labels=tuple(labels), read_keywords=read_keywords, taken_at=taken_at)
+    upload = prepare(tagger, image)
     try:
         store_uploads(library, [upload])
     except NotFoundError:
-        store_uploads(library, [prepare_upload(tagger, image, id=id, labels=labels, read_keywords=read_keywords)])
+        store_uploads(library, [prepare(tagger, image)])
     return library.get_entry(upload.id)

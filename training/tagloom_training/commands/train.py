@@ -66,6 +66,13 @@ def train(
         bool, typer.Option("--force", help="Publish a version even if nothing changed, or if it is worse.")
     ] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Choose the hyperparameters again.")] = False,
+    activate: Annotated[
+        bool,
+        typer.Option(
+            "--activate/--no-activate",
+            help="Make the new version current, or only retain it for `tagloom versions compare`.",
+        ),
+    ] = True,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Encode and tune on this Dask scheduler's workers.")
     ] = None,
@@ -91,6 +98,7 @@ def train(
             prune=prune,
             force=force,
             retune=retune,
+            activate=activate,
             scheduler=scheduler,
             progress=progress,
             report=print_warning,
@@ -103,7 +111,14 @@ def train(
     if trained.is_published:
         from tagloom_training.evaluation import format_held_out_summary
 
-        print_result(f"Version {trained.model.version} is now current in {trained.directory}.")
+        version = trained.model.version
+        if activate:
+            print_result(f"Version {version} is now current in {trained.directory}.")
+        else:
+            print_result(
+                f"Version {version} is retained in {trained.directory}, and is not current. See what it changes with: "
+                f"tagloom versions compare --to {version}"
+            )
         print_result(format_held_out_summary(trained.model))
     else:
         print_result(f"Nothing has changed: version {trained.model.version} stays current in {trained.directory}.")

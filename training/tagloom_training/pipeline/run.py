@@ -34,7 +34,7 @@ class WorseModelError(TagloomError):
 @dataclass(frozen=True, slots=True)
 class TrainingResult:
     model: Model
-    """The current version."""
+    """The new version, or else the current one."""
     is_published: bool
     """False if nothing had changed, so that `model` was already current."""
     directory: Path
@@ -99,9 +99,15 @@ class Trainer:
         )
 
     def fit_version(
-        self, extractor: FeatureExtractor, *, force: bool = False, retune: bool = False, progress: ProgressCallback
+        self,
+        extractor: FeatureExtractor,
+        *,
+        force: bool = False,
+        retune: bool = False,
+        activate: bool = True,
+        progress: ProgressCallback,
     ) -> Model:
-        """Fit a version on the whole library and make it current. Raises `WorseModelError` unless `force` is set."""
+        """Fit and publish a version. Raises `WorseModelError` if it would become current, unless `force` is set."""
         # Imported here because scikit-learn is slow to load, and an idle run fits nothing.
         from tagloom_training.evaluation import detect_regression
         from tagloom_training.fitting import fit_model
@@ -125,7 +131,8 @@ class Trainer:
                 progress=progress,
             )
             library.record_training(version, collection)
-            if previous and not force and (reason := detect_regression(model, previous, library.resolve_identities)):
+            is_checked = activate and not force
+            if previous and is_checked and (reason := detect_regression(model, previous, library.resolve_identities)):
                 FitRecord(version=version, finished_at=time.time()).save(library)
                 raise WorseModelError(
                     f"The new model is clearly worse: {reason.rstrip('.')}. Version {previous.version} stays "
@@ -135,7 +142,7 @@ class Trainer:
             # Without a fit record, a run that is killed between the next steps is not mistaken for a finished one.
             FitRecord.clear(library)
             self.settings.save(library)
-            version_store.publish(version, staging_directory)
+            version_store.publish(version, staging_directory, activate=activate)
         FitRecord(version=version, finished_at=time.time()).save(library)
         return self._repository.load_model(version)
 
@@ -155,6 +162,7 @@ def train(
     prune: bool = False,
     force: bool = False,
     retune: bool = False,
+    activate: bool = True,
     scheduler: str | None = None,
     database_url: str | None = None,
     progress: ProgressCallback = ignore_progress,
@@ -171,6 +179,7 @@ def train(
         prune: Let the source lose more than a tenth of its images, or most of its labels.
         force: Publish a version even if nothing has changed, or if it is clearly worse.
         retune: Choose the hyperparameters again.
+        activate: Make the new version current. Otherwise it is only retained, to be compared and activated later.
         scheduler: The address of a Dask scheduler on whose workers to encode and fit.
         database_url: The library's PostgreSQL database. By default `TAGLOOM_DATABASE_URL`; empty for SQLite.
         progress: Receives the progress of each stage.
@@ -218,7 +227,8 @@ def train(
         if trainer.current_model and not (force or retune) and trainer.is_up_to_date():
             status.final_message = IDLE_MESSAGE
             return TrainingResult(trainer.current_model, False, repository.path, tally, skipped, backfilled_count)
-        model = trainer.fit_version(extractor, force=force, retune=retune, progress=progress)
+        model = trainer.fit_version(extractor, force=force, retune=retune, activate=activate, progress=progress)
+        status.final_version = model.version
         return TrainingResult(model, True, repository.path, tally, skipped, backfilled_count)
 
 

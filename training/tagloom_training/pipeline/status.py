@@ -25,6 +25,7 @@ class StatusRecorder:
         self._lock = threading.Lock()
         self._last_stage, self._last_time = "", 0.0
         self.final_message: str | None = None
+        self.final_version: str | None = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         self._progress(stage, done, total)
@@ -49,7 +50,7 @@ def record_status(repository: ModelRepository, progress: ProgressCallback) -> It
         message = str(error) if isinstance(error, TagloomError | OSError) else repr(error)
         recorder.write_status(TrainingStatus(state="failed", message=escape_unstorable(message)))
         raise
-    version = repository.get_current_version()
+    version = recorder.final_version or repository.get_current_version()
     recorder.write_status(TrainingStatus(state="done", version=version, message=recorder.final_message))
 
 
