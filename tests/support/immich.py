@@ -1,8 +1,9 @@
 """A stand-in for an Immich server, and a driver that acts as its user.
 
-The stand-in has the behaviour that was observed on Immich 3.1.0: small pages with a string as `nextPage`, search
-results without tags, and a delayed job after each change of tags that loses a second change, or every change in a
-read-only library. The same front end can forward to a real server, so that injected faults apply to both.
+The stand-in has the behaviour that was observed on Immich: small pages, search results without tags, and a delayed job
+after each change of tags that loses a second change, or every change in a read-only library. In an external library,
+that job replaces the `TagsList` of a real sidecar from the database, which a scan does not refresh. The same front end
+can forward to a real server, so that injected faults apply to both.
 """
 
 import base64
@@ -20,14 +21,18 @@ from datetime import UTC, datetime, timedelta
 from email.message import Message
 from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
 
 import httpx
+
+from tests.support.immich_sidecars import find_sidecar, read_tag_values, write_tags_list
 
 type Reply = tuple[int, bytes]
 
 _PAGE_SIZE = 7
 _JOB_DELAY_SECONDS = 0.03
+_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".tif", ".heic", ".dng", ".cr2", ".nef"}
 _UUID = "([0-9a-f-]{36})"
 
 
@@ -55,7 +60,13 @@ class _Asset:
     library_id: str | None = None
     is_trashed: bool = False
     is_offline: bool = False
+    is_locked: bool = False
     has_preview: bool = True
+    duplicate_id: str | None = None
+    path: Path | None = None
+    """The file of an asset of an external library."""
+    sidecar: Path | None = None
+    """Its sidecar, as last discovered."""
 
 
 class StandInImmich:
@@ -66,9 +77,12 @@ class StandInImmich:
         self.admin_key = secrets.token_urlsafe()
         self.assets: dict[str, _Asset] = {}
         self.read_only_library_id = str(uuid.uuid4())
+        self.external_library_id = str(uuid.uuid4())
+        self.version = {"major": 4, "minor": 0, "patch": 1}
+        self.job_delay_seconds = _JOB_DELAY_SECONDS
         self.is_queue_paused = False
         self.changes_to_lose = 0
-        self._tags: dict[str, str] = {}
+        self.tags: dict[str, str] = {}
         self._keys = {self.admin_key: ["all"]}
         self._lock = threading.Lock()
 
@@ -80,20 +94,27 @@ class StandInImmich:
         body = json.loads(request.body) if is_json else {}
         routes: list[tuple[str, str | None, Callable[..., Any]]] = [
             ("GET api-keys/me", None, lambda: {"permissions": permissions}),
+            ("GET server/version", None, lambda: self.version),
             ("POST api-keys", "all", lambda: self._create_key(body["permissions"])),
             ("GET users/me", "user.read", lambda: {"id": self.user_id}),
             ("POST search/metadata", "asset.read", lambda: self._search_assets(body)),
             ("POST assets", "asset.upload", lambda: self._upload_asset(request)),
             ("DELETE assets", "asset.delete", lambda: self._delete_assets(body)),
-            (f"GET assets/{_UUID}", "asset.read", lambda id: self._format_asset(self.assets[id], with_tags=True)),
+            (f"GET assets/{_UUID}", "asset.read", lambda id: self._format_asset(self._get_asset(id), with_tags=True)),
             (f"PUT assets/{_UUID}", "asset.update", lambda id: self._update_asset(self.assets[id], body)),
             (rf"GET assets/{_UUID}/thumbnail\?size=preview", "asset.view", self._get_preview),
-            ("GET tags", "tag.read", lambda: list(map(self._format_tag, self._tags))),
+            ("GET tags", "tag.read", lambda: list(map(self._format_tag, self.tags))),
             ("PUT tags", "tag.create", lambda: list(map(self._create_tag, dict.fromkeys(body["tags"])))),
-            (f"PUT tags/{_UUID}", "tag.update", lambda id: self._tags.update({id: body["name"]})),
+            (f"PUT tags/{_UUID}", "tag.update", lambda id: self._rename_tag(id, body["name"])),
+            (f"DELETE tags/{_UUID}", "tag.delete", self._delete_tag),
+            ("POST duplicates/resolve", "duplicate.delete", lambda: self._resolve_duplicates(body["groups"][0])),
             ("PUT tags/assets", "tag.asset", lambda: self._change_tags(body["assetIds"], body["tagIds"], [])),
             (f"DELETE tags/{_UUID}/assets", "tag.asset", lambda id: self._change_tags(body["ids"], [], [id])),
         ]
+        if self.version["major"] >= 4:
+            routes += [
+                ("DELETE tags/assets", "tag.asset", lambda: self._change_tags(body["assetIds"], [], body["tagIds"]))
+            ]
         for pattern, permission, handle in routes:
             if match := re.fullmatch(pattern, f"{request.method} {request.path}"):
                 if permission and not {permission, "all"} & set(permissions):
@@ -109,16 +130,103 @@ class StandInImmich:
                 return 200, result if isinstance(result, bytes) else json.dumps(result).encode()
         return 404, b'{"message":"Cannot find the route"}'
 
-    def _run_due_jobs(self) -> None:
+    def scan_library(self, directory: Path) -> dict[Path, str]:
+        """Scan `directory` as a writable external library, and return the asset id of each file.
+
+        A file at a new path is a new asset, and the asset of a missing file goes offline. Sidecars are read only for
+        new and modified image files.
+        """
+        with self._lock:
+            assets = {asset.path: asset for asset in self.assets.values() if asset.path}
+            paths = sorted(path for path in directory.rglob("*") if path.suffix.lower() in _IMAGE_SUFFIXES)
+            for path in paths:
+                if path not in assets:
+                    asset = _Asset(self.user_id, path.name, b"", library_id=self.external_library_id, path=path)
+                    assets[path] = self.assets[asset.id] = asset
+                    asset.sidecar = find_sidecar(path)
+                if assets[path].content != path.read_bytes():
+                    self._extract_metadata(assets[path])
+            for path, asset in assets.items():
+                if asset.is_offline == path.exists():
+                    asset.is_offline = asset.is_trashed = not path.exists()
+                    asset.updated_at = datetime.now(UTC)
+            return {path: assets[path].id for path in paths}
+
+    def refresh_sidecars(self) -> None:
+        """Run the administrator's jobs that discover sidecars and extract metadata again."""
+        self.finish_jobs()
+        with self._lock:
+            for asset in self.assets.values():
+                if asset.path and asset.path.exists():
+                    is_known = asset.sidecar and asset.sidecar.exists()
+                    asset.sidecar = asset.sidecar if is_known else find_sidecar(asset.path)
+                    self._extract_metadata(asset)
+
+    def finish_jobs(self) -> None:
+        with self._lock:
+            self._run_due_jobs(float("inf"))
+
+    def get_tag_values(self, asset_id: str) -> set[str]:
+        return {self.tags[id] for id in self.assets[asset_id].tag_ids}
+
+    def _extract_metadata(self, asset: _Asset) -> None:
+        assert asset.path
+        asset.content, asset.updated_at = asset.path.read_bytes(), datetime.now(UTC)
+        values = read_tag_values(asset.path, asset.sidecar)
+        asset.tag_ids = asset.sidecar_tag_ids = [self._create_tag(value)["id"] for value in dict.fromkeys(values)]
+
+    def _run_due_jobs(self, now: float | None = None) -> None:
         for asset in self.assets.values():
-            if asset.job_time and asset.job_time <= time.monotonic() and not self.is_queue_paused:
-                asset.tag_ids, asset.job_time, asset.updated_at = asset.sidecar_tag_ids, None, datetime.now(UTC)
+            if asset.job_time and asset.job_time <= (now or time.monotonic()) and not self.is_queue_paused:
+                asset.tag_ids = [id for id in asset.sidecar_tag_ids if id in self.tags]
+                asset.job_time, asset.updated_at = None, datetime.now(UTC)
+                if asset.path and asset.path.exists():
+                    asset.sidecar = asset.sidecar or Path(f"{asset.path}.xmp")
+                    write_tags_list(asset.sidecar, [self.tags[id] for id in asset.tag_ids])
+                    self._extract_metadata(asset)
+
+    def _get_asset(self, id: str) -> _Asset:
+        if self.assets[id].is_locked:
+            raise KeyError(id)
+        return self.assets[id]
+
+    def _rename_tag(self, id: str, name: str) -> None:
+        old = self.tags[id]
+        renamed = {key: value for key, value in self.tags.items() if f"{value}/".startswith(f"{old}/")}
+        new = "/".join([*old.split("/")[:-1], name])
+        self.tags |= {key: new + value.removeprefix(old) for key, value in renamed.items()}
+        self._change_tags([key for key, asset in self.assets.items() if renamed.keys() & asset.tag_ids], [], [])
+
+    def _delete_tag(self, id: str) -> None:
+        ids = [key for key, value in self.tags.items() if f"{value}/".startswith(f"{self.tags[id]}/")]
+        self._change_tags([key for key, asset in self.assets.items() if set(ids) & set(asset.tag_ids)], [], ids)
+        self.tags = {key: value for key, value in self.tags.items() if key not in ids}
+
+    def _resolve_duplicates(self, group: dict[str, Any]) -> None:
+        kept_ids, trashed_ids = group["keepAssetIds"], group["trashAssetIds"]
+        self._change_tags(kept_ids, [id for other in trashed_ids for id in self.assets[other].tag_ids], [])
+        self._delete_assets({"ids": trashed_ids})
+        for id in kept_ids + trashed_ids:
+            self.assets[id].duplicate_id = None
 
     def _create_key(self, permissions: list[str]) -> dict[str, str]:
         self._keys[key := secrets.token_urlsafe()] = permissions
         return {"secret": key}
 
     def _search_assets(self, query: dict[str, Any]) -> dict[str, Any]:
+        if "filter" in query:
+            assets = [
+                self._format_asset(asset, with_tags=False)
+                for asset in self.assets.values()
+                if self._matches_filter(asset, query["filter"])
+            ]
+            end = int(query.get("cursor", 0)) + _PAGE_SIZE
+            return {
+                "assets": {
+                    "items": assets[end - _PAGE_SIZE : end],
+                    "nextCursor": str(end) if end < len(assets) else None,
+                }
+            }
         after = datetime.fromisoformat(query.get("updatedAfter", "1970-01-01T00:00:00Z"))
         assets = [asset for asset in self.assets.values() if asset.updated_at >= after]
         assets = [asset for asset in assets if query.get("withDeleted") or not asset.is_trashed]
@@ -126,6 +234,19 @@ class StandInImmich:
         items = [self._format_asset(asset, with_tags=False) for asset in assets[end - _PAGE_SIZE : end]]
         next_page = str(query["page"] + 1) if end < len(assets) else None
         return {"assets": {"total": len(items), "items": items, "nextPage": next_page}}
+
+    def _matches_filter(self, asset: _Asset, conditions: dict[str, Any]) -> bool:
+        def is_in_branch(tag_id: str) -> bool:
+            return any(f"{self.tags[id]}/".startswith(f"{self.tags[tag_id]}/") for id in asset.tag_ids)
+
+        predicates: dict[str, Callable[[Any], bool]] = {
+            "type": lambda condition: condition == {"eq": "IMAGE"},
+            "updatedAt": lambda condition: asset.updated_at >= datetime.fromisoformat(condition["gte"]),
+            "isOffline": lambda condition: asset.is_offline == condition["eq"],
+            "tagIds": lambda condition: any(map(is_in_branch, condition["any"])),
+            "or": lambda branches: any(self._matches_filter(asset, branch) for branch in branches),
+        }
+        return not asset.is_locked and all(predicates[name](condition) for name, condition in conditions.items())
 
     def _upload_asset(self, request: Request) -> dict[str, str]:
         form = BytesParser().parsebytes(f"Content-Type: {request.headers['content-type']}\n\n".encode() + request.body)
@@ -143,6 +264,7 @@ class StandInImmich:
     def _update_asset(self, asset: _Asset, body: dict[str, Any]) -> None:
         if "dateTimeOriginal" in body:
             asset.taken_at = body["dateTimeOriginal"]
+        asset.is_locked = body.get("visibility") == "locked"
         asset.exif |= body
         asset.updated_at = datetime.now(UTC)
 
@@ -154,32 +276,35 @@ class StandInImmich:
     def _create_tag(self, value: str) -> dict[str, str]:
         if "/" in value:
             self._create_tag(value.rpartition("/")[0])
-        tag_id = next((id for id, known in self._tags.items() if known == value), str(uuid.uuid4()))
-        self._tags[tag_id] = value
+        tag_id = next((id for id, known in self.tags.items() if known == value), str(uuid.uuid4()))
+        self.tags[tag_id] = value
         return self._format_tag(tag_id)
 
     def _change_tags(self, asset_ids: list[str], added_ids: list[str], removed_ids: list[str]) -> None:
-        for asset in (self.assets[id] for id in asset_ids if id in self.assets):
+        for asset in (self.assets[id] for id in asset_ids if id in self.assets and not self.assets[id].is_locked):
             asset.tag_ids = [id for id in dict.fromkeys(asset.tag_ids + added_ids) if id not in removed_ids]
             if self.changes_to_lose:
                 self.changes_to_lose -= 1
             elif asset.job_time is None and asset.library_id != self.read_only_library_id:
                 asset.sidecar_tag_ids = asset.tag_ids
-            asset.job_time = time.monotonic() + _JOB_DELAY_SECONDS
+            asset.job_time = time.monotonic() + self.job_delay_seconds
 
     def _format_tag(self, id: str) -> dict[str, str]:
-        return {"id": id, "value": self._tags[id], "name": self._tags[id].rpartition("/")[2]}
+        return {"id": id, "value": self.tags[id], "name": self.tags[id].rpartition("/")[2]}
 
     def _format_asset(self, asset: _Asset, *, with_tags: bool) -> dict[str, Any]:
-        checksum = base64.b64encode(hashlib.sha1(asset.content).digest()).decode()
+        # In an external library the checksum is of the path. The thumbhash is of the pixels, which end the file.
+        checksum = _compute_checksum(bytes(asset.path) if asset.path else asset.content)
+        thumbhash = _compute_checksum(asset.content[-256:]) if asset.path else checksum
         return {
             "id": asset.id,
             "ownerId": asset.owner_id,
             "libraryId": asset.library_id,
             "originalFileName": asset.name,
-            "originalPath": f"/data/upload/{asset.id}.jpg",
+            "originalPath": str(asset.path or f"/data/upload/{asset.id}.jpg"),
+            "duplicateId": asset.duplicate_id,
             "checksum": checksum,
-            "thumbhash": checksum[:8] if asset.has_preview else None,
+            "thumbhash": thumbhash[:8] if asset.has_preview else None,
             "updatedAt": asset.updated_at.isoformat(),
             "localDateTime": asset.taken_at,
             "fileCreatedAt": asset.taken_at,
@@ -193,6 +318,10 @@ class StandInImmich:
         """Make every asset's last change a day older than the next one."""
         for days, asset in enumerate(reversed(self.assets.values()), start=1):
             asset.updated_at -= timedelta(days=days)
+
+
+def _compute_checksum(data: bytes) -> str:
+    return base64.b64encode(hashlib.sha1(data).digest()).decode()
 
 
 class ForwardingBackend:
