@@ -34,12 +34,16 @@ def _read_reduced(format_name: str, stream: BinaryIO, blocks: MetadataBlocks, sh
     return pillow.read_with_pillow(format_name, stream, blocks, short_side)
 
 
-def decode_image(source: ImageSource, *, short_side: int = DEFAULT_SHORT_SIDE) -> Image.Image:
+def decode_image(
+    source: ImageSource, *, short_side: int = DEFAULT_SHORT_SIDE, orientation: int | None = None
+) -> Image.Image:
     """Return the first frame as an RGB image with no metadata: upright, in sRGB, and composited on white.
 
     `source` is a path, bytes, a seekable stream or a Pillow image. The image is halved for as long as its short
     side keeps at least `short_side` pixels. Raises `NotAnImageError` for an unsupported format, `TooLargeError`
     past a limit, and `ImageError` for a file that is unreadable, truncated or damaged.
+
+    `orientation`, an EXIF value, overrides a file's own. For a path it defaults to that in the file's sidecar.
     """
     if isinstance(source, Image.Image):
         check_pixel_count(source.size)
@@ -50,8 +54,11 @@ def decode_image(source: ImageSource, *, short_side: int = DEFAULT_SHORT_SIDE) -
         check_file_size(stream)
         format_name = detect_image_format(stream)
         with _translate_codec_errors(format_name):
-            blocks = read_container_metadata(stream, format_name)
-            return _read_reduced(format_name, stream, blocks, short_side).to_upright_srgb()
+            blocks = read_container_metadata(stream, format_name, source)
+            reduced = _read_reduced(format_name, stream, blocks, short_side)
+            if orientation := orientation or blocks.sidecar_orientation:
+                reduced = reduced.reorient(orientation, blocks.orientation)
+            return reduced.to_upright_srgb()
 
 
 @contextmanager

@@ -2,23 +2,22 @@
 
 import os
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tagloom.errors import ImageError
+from tagloom.images.exclusions import IGNORED_REASON, NO_MEDIA_REASON, IgnorePatterns, get_name_exclusion_reason
 from tagloom.images.files import escape_path, open_file
 from tagloom.images.formats import SIGNATURE_BYTES, match_image_format, match_other_file_type, match_unsupported_format
-from tagloom.images.photo import IMAGE_SUFFIXES, SIDECAR_SUFFIXES, Photo, SiblingIndex, split_name
+from tagloom.images.grouping import verify_photo
+from tagloom.images.photo import IMAGE_SUFFIXES, RAW_SUFFIXES, SIDECAR_SUFFIXES, Photo, SiblingIndex, split_name
 
 _MAX_EXAMPLE_COUNT = 3
 # Backups and video previews hold an image, but are not photos of their own.
-_BACKUP_ENDINGS = (".thm", ".lrv", ".bak", ".tmp", ".part", "_original", "~")
+_BACKUP_ENDINGS = (".thm", ".lrv", ".bak", ".tmp", "_original", "~")
 # Image formats with no signature that `tagloom.images.formats` could match.
 _UNSUPPORTED_SUFFIXES = frozenset({".raw", ".pcd", ".pict", ".pct", ".svg", ".svgz", ".wmf", ".emf", ".eip", ".lfp"})
-_SYSTEM_DIRECTORIES = frozenset(
-    {"@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "__macosx", "system volume information"}
-)
 # Directories that an application manages: its previews are not photos, and foreign files can corrupt it.
 _LIBRARY_ENDINGS = (
     *(".photoslibrary", ".photolibrary", ".migratedphotolibrary", ".aplibrary", ".migratedaplibrary", ".apvault"),
@@ -37,12 +36,19 @@ class DiscoveryReport:
     """The first few paths for each reason."""
     errors: list[tuple[Path, str]] = field(default_factory=list)
     """Each directory that could not be listed, with the cause. The run is incomplete if there is any."""
+    excluded: list[Path] = field(default_factory=list)
+    """Each file and directory that a rule or a pattern left out, as opposed to one that holds no photo."""
 
     def add(self, reason: str, path: Path) -> None:
         """Count `path` as left out. `reason` is a singular noun phrase, such as `video`."""
         self.counts[reason] += 1
         if len(self.examples[reason]) < _MAX_EXAMPLE_COUNT:
             self.examples[reason].append(path)
+
+    def exclude(self, reason: str, path: Path) -> None:
+        """Count `path` as left out by a rule or a pattern."""
+        self.add(reason, path)
+        self.excluded.append(path)
 
     def format_summary(self) -> list[str]:
         """Return one line for each reason, the commonest first; none if nothing was left out."""
@@ -65,27 +71,48 @@ def find_images(*paths: Path, skipped: DiscoveryReport | None = None) -> Iterato
             yield path
 
 
-def find_photos(*paths: Path, skipped: DiscoveryReport | None = None, enter_libraries: bool = False) -> Iterator[Photo]:
+def find_photos(
+    *paths: Path,
+    skipped: DiscoveryReport | None = None,
+    ignore: IgnorePatterns | None = None,
+    enter_libraries: bool = False,
+) -> Iterator[Photo]:
     """Yield the photos in and under each directory of `paths`, in a stable order.
 
     Any other path is taken as a photo whatever it holds, so that the code that opens it reports the fault.
-    `skipped` receives what is left out, including the directories that cannot be listed. The library of a photo
-    application is left out even if `paths` names it or a part of it, unless `enter_libraries` is set.
+
+    Args:
+        paths: Directories and image files.
+        skipped: Receives what is left out, including the directories that cannot be listed.
+        ignore: The paths to leave out, relative to each directory of `paths`.
+        enter_libraries: Whether to enter directories with a `.nomedia` file, and the library of a photo application,
+            which is otherwise left out even if `paths` names it or a part of it.
     """
     skipped = skipped or DiscoveryReport()
     indexes: dict[Path, SiblingIndex] = {}
     for path in paths:
-        if not enter_libraries and find_enclosing_bundle(path if path.is_dir() else path.parent):
-            skipped.add(_LIBRARY_REASON, path)
-        elif path.is_dir():
-            yield from _walk_directory(path, skipped, enter_libraries=enter_libraries)
+        if path.is_dir():
+            yield from _verify_photos(find_candidates(path, skipped, ignore, enter_libraries=enter_libraries))
+        elif not enter_libraries and find_enclosing_bundle(path.parent):
+            skipped.exclude(_LIBRARY_REASON, path)
         else:
             if path.parent not in indexes:
                 names = [entry.name for entry in _list_directory(path.parent, DiscoveryReport())]
                 indexes[path.parent] = SiblingIndex(path.parent, names)
-            index = indexes[path.parent]
-            siblings = map(index.make_photo, index.get_siblings(path.name))
-            yield next((photo for photo in siblings if photo.raw == path), None) or index.make_photo(path.name)
+            yield _find_photo_of_file(path, indexes[path.parent])
+
+
+def _verify_photos(candidates: Iterable[Photo]) -> Iterator[Photo]:
+    return (photo for candidate in candidates for photo in verify_photo(candidate))
+
+
+def _find_photo_of_file(path: Path, index: SiblingIndex) -> Photo:
+    """Return the photo that has `path` as its raw file or else as its image."""
+    if split_name(path.name)[1] in RAW_SUFFIXES:
+        for photo in _verify_photos(map(index.make_photo, index.get_siblings(path.name))):
+            if photo.raw == path:
+                return photo
+    return verify_photo(index.make_photo(path.name))[0]
 
 
 def _is_library(directory: Path) -> bool:
@@ -105,7 +132,13 @@ def find_enclosing_bundle(path: Path) -> Path | None:
     return next(filter(_is_library, (real_path, *real_path.parents)), None)
 
 
-def _walk_directory(root: Path, skipped: DiscoveryReport, *, enter_libraries: bool) -> Iterator[Photo]:
+def find_candidates(
+    root: Path, skipped: DiscoveryReport, ignore: IgnorePatterns | None = None, *, enter_libraries: bool = False
+) -> Iterator[Photo]:
+    """Yield the photos under the directory `root` as their names group them, for `verify_photo`. See `find_photos`."""
+    if not enter_libraries and find_enclosing_bundle(root):
+        skipped.exclude(_LIBRARY_REASON, root)
+        return
     real_root = root.resolve()
     pending, visited = deque([(root, real_root)]), set(real_root.parents)
     while pending:
@@ -114,23 +147,31 @@ def _walk_directory(root: Path, skipped: DiscoveryReport, *, enter_libraries: bo
             skipped.add("link to a parent or to a directory already scanned", directory)
             continue
         visited.add(real_directory)
-        names, subdirectories = [], []
-        for entry in _list_directory(directory, skipped):
-            if entry.name.startswith("."):
-                skipped.add("hidden file or directory", directory / entry.name)
-            elif not _is_directory(entry):
+        entries = _list_directory(directory, skipped)
+        # A directory that the user names is scanned whatever its marker says.
+        if directory != root and not enter_libraries and any(entry.name == ".nomedia" for entry in entries):
+            skipped.exclude(NO_MEDIA_REASON, directory)
+            continue
+        prefix = "".join(f"{part}/" for part in directory.relative_to(root).parts) if ignore else ""
+        names, ignored_names, subdirectories = [], set(), []
+        for entry in entries:
+            is_directory = _is_directory(entry)
+            if reason := get_name_exclusion_reason(entry.name, is_directory=is_directory):
+                skipped.exclude(reason, directory / entry.name)
+            elif ignore and ignore.matches(prefix + entry.name):
+                skipped.exclude(IGNORED_REASON, directory / entry.name)
+                ignored_names.add(entry.name)
+            elif not is_directory:
                 names.append(entry.name)
-            elif entry.name.lower() in _SYSTEM_DIRECTORIES:
-                skipped.add("thumbnail or recycle directory", directory / entry.name)
             elif not enter_libraries and (find_enclosing_bundle if entry.is_symlink() else _is_library)(Path(entry)):
-                skipped.add(_LIBRARY_REASON, directory / entry.name)
+                skipped.exclude(_LIBRARY_REASON, directory / entry.name)
             elif entry.is_symlink():
                 # Links come last, so that a directory that is also linked keeps its real name.
                 pending.append((directory / entry.name, Path(entry).resolve()))
             else:
                 subdirectories.append((directory / entry.name, real_directory / entry.name))
         pending.extendleft(reversed(subdirectories))
-        yield from _select_photos(directory, names, skipped)
+        yield from _select_photos(SiblingIndex(directory, names, ignored_names), directory, names, skipped)
 
 
 def _is_directory(entry: os.DirEntry[str]) -> bool:
@@ -150,9 +191,8 @@ def _list_directory(directory: Path, skipped: DiscoveryReport) -> list[os.DirEnt
         return []
 
 
-def _select_photos(directory: Path, names: list[str], skipped: DiscoveryReport) -> list[Photo]:
+def _select_photos(index: SiblingIndex, directory: Path, names: list[str], skipped: DiscoveryReport) -> list[Photo]:
     """Return the photos among the files `names`. Only a file whose name does not tell its type is opened."""
-    index = SiblingIndex(directory, names)
     photos, sidecar_names = [], []
     for name in names:
         suffix = split_name(name)[1]

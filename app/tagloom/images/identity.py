@@ -5,10 +5,11 @@ Libraries and sidecars store these values. A change to what a container yields a
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
-from tagloom.errors import NotAnImageError
-from tagloom.images.containers import CONTAINERS, MetadataBlocks, read_container_metadata
+from tagloom.errors import ImageError, NotAnImageError
+from tagloom.images.containers import CONTAINERS, MetadataBlocks, read_container_metadata, read_metadata_blocks
 from tagloom.images.containers.view import FileView, StructureError
 from tagloom.images.files import FileSource, check_file_size, compute_content_hash, open_source
 from tagloom.images.formats import detect_image_format
@@ -42,8 +43,16 @@ def compute_fingerprint(source: FileSource) -> Fingerprint:
     with open_source(source) as stream:
         check_file_size(stream)
         format_name = _detect_format(stream)
-        blocks = read_container_metadata(stream, format_name) if format_name else MetadataBlocks()
+        blocks = read_container_metadata(stream, format_name, source) if format_name else MetadataBlocks()
         return Fingerprint(_hash_picture_data(stream, format_name), _hash_rendering(blocks))
+
+
+def refresh_fingerprint(fingerprint: Fingerprint, path: Path) -> Fingerprint:
+    """Return `fingerprint`, of the unchanged image at `path`, as its sidecars are now. No picture data is read."""
+    try:
+        return Fingerprint(fingerprint.identity, _hash_rendering(read_metadata_blocks(path)))
+    except ImageError:
+        return fingerprint
 
 
 def _detect_format(stream: BinaryIO) -> str | None:
@@ -69,5 +78,5 @@ def _hash_picture_data(stream: BinaryIO, format_name: str | None) -> str:
 
 def _hash_rendering(blocks: MetadataBlocks) -> str:
     code_points = blocks.code_points and tuple(blocks.code_points)
-    header = repr((blocks.orientation, code_points, len(blocks.icc_profile))).encode()
+    header = repr((blocks.sidecar_orientation or blocks.orientation, code_points, len(blocks.icc_profile))).encode()
     return hashlib.sha256(header + blocks.icc_profile + blocks.rendering_data).hexdigest()[:_RENDERING_DIGITS]

@@ -1,12 +1,11 @@
 """When and where a photo was taken: the context that groups photos into events."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
-# EXIF's `2024:05:31 14:30:00` and XMP's `2024-05-31T14:30:00+02:00`, whose seconds are optional.
-_TIMESTAMP = re.compile(r"\s*(\d{4})[-:/.](\d\d)[-:/.](\d\d)[T ](\d\d):(\d\d)(?::(\d\d))?", re.ASCII)
+from tagloom.images.timestamps import parse_timestamp
+
+__all__ = ["CaptureMetadata", "compute_degrees", "make_capture_metadata", "parse_timestamp"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,20 +37,6 @@ def make_capture_metadata(date: str | None, latitude: float | None, longitude: f
     if latitude is None or longitude is None or not (abs(latitude) <= 90 and abs(longitude) <= 180):
         return CaptureMetadata(parse_timestamp(date))
     return CaptureMetadata(parse_timestamp(date), *((latitude, longitude) if latitude or longitude else (None, None)))
-
-
-def parse_timestamp(date: str | None) -> float | None:
-    """Return the seconds for an EXIF or XMP date and time, or None if it is incomplete or invalid.
-
-    The time zone is dropped: EXIF mostly lacks it, and the intervals between photos matter more.
-    """
-    if not (match := _TIMESTAMP.match(date or "")):
-        return None
-    year, month, day, hour, minute, second = map(int, match.groups("0"))
-    try:
-        return datetime(year, month, day, hour, minute, second, tzinfo=UTC).timestamp()
-    except ValueError:
-        return None
 
 
 def compute_degrees(parts: Sequence[float], reference: str) -> float | None:

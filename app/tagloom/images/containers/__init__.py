@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, Image
@@ -13,6 +14,7 @@ from tagloom.images.containers.exif import Exif
 from tagloom.images.containers.view import FileView, PictureData, StructureError
 from tagloom.images.files import FileSource, open_source
 from tagloom.images.formats import detect_image_format
+from tagloom.images.sidecar_fields import find_sidecar_orientation
 
 __all__ = [
     "CONTAINERS",
@@ -62,15 +64,20 @@ def read_metadata_blocks(source: FileSource) -> MetadataBlocks:
     A damaged file gives the blocks before the damage. Raises `ImageError` for a file that is unreadable or no image.
     """
     with open_source(source) as stream:
-        return read_container_metadata(stream, detect_image_format(stream))
+        return read_container_metadata(stream, detect_image_format(stream), source)
 
 
-def read_container_metadata(stream: BinaryIO, format_name: str) -> MetadataBlocks:
-    """Return the metadata blocks of `stream`, whose format is already known, and rewind it."""
+def read_container_metadata(stream: BinaryIO, format_name: str, source: FileSource | None = None) -> MetadataBlocks:
+    """Return the metadata blocks of `stream`, whose format is already known, and rewind it.
+
+    If `source` is the path of `stream`, the orientation in its sidecar is read too.
+    """
     blocks = MetadataBlocks()
     with suppress(StructureError):
         CONTAINERS[format_name].read_metadata(FileView(stream), blocks)
     stream.seek(0)
+    if isinstance(source, Path):
+        blocks.set_sidecar_orientation(find_sidecar_orientation(source))
     return blocks
 
 

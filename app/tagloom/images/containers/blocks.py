@@ -35,6 +35,8 @@ class MetadataBlocks:
     """Width and height before the orientation is applied."""
     container_orientation: int | None = None
     """As an EXIF value, for the formats whose own rotation overrides EXIF's."""
+    sidecar_orientation: int | None = None
+    """As an EXIF value, if a sidecar corrects the file's own."""
     container_code_points: CodePoints | None = None
     rendering_data: bytes = b""
     """Any other metadata that changes the decoded pixels."""
@@ -44,12 +46,19 @@ class MetadataBlocks:
 
     @property
     def orientation(self) -> int:
-        """The EXIF orientation, from 1 to 8, that makes the stored pixels upright."""
+        """The EXIF orientation, from 1 to 8, that makes the stored pixels upright according to the file itself."""
         values = [self.container_orientation, *self.exif.image.get(ExifTags.Base.Orientation, ())[:1]]
         orientation = next((value for value in values if value is not None), None)
         if orientation is None and (match := next(filter(None, map(_XMP_ORIENTATION.search, self.xmp_packets)), None)):
             orientation = int(match[1])
         return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
+
+    def set_sidecar_orientation(self, orientation: int | None) -> None:
+        """Record a sidecar's `orientation`, unless it only repeats what the file says."""
+        repeated = [self.orientation, *self.exif.image.get(ExifTags.Base.Orientation, ())[:1]]
+        if self.container_orientation is not None:
+            repeated.append(1)  # A tool whose codec applies the container's rotation calls the result unrotated.
+        self.sidecar_orientation = None if orientation in repeated else orientation
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -57,7 +66,11 @@ class MetadataBlocks:
         if self.stored_size is None or min(self.stored_size) <= 0:
             return None
         width, height = self.stored_size
-        return (height, width) if self.orientation in _TRANSPOSING_ORIENTATIONS else (width, height)
+        return (
+            (height, width)
+            if (self.sidecar_orientation or self.orientation) in _TRANSPOSING_ORIENTATIONS
+            else (width, height)
+        )
 
     @property
     def code_points(self) -> CodePoints | None:

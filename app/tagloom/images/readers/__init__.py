@@ -3,7 +3,7 @@
 Each has the signature `read(stream, blocks, short_side) -> ReducedImage`, where `blocks` is the file's metadata.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from PIL import Image
@@ -22,6 +22,8 @@ _UPRIGHT_TRANSPOSITIONS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_INVERSES = {6: 8, 8: 6}
+"""Every other orientation is its own inverse."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,13 @@ class ReducedImage:
     @classmethod
     def from_metadata(cls, pixels: Image.Image, blocks: MetadataBlocks) -> Self:
         return cls(pixels, blocks.orientation, blocks.icc_profile, blocks.code_points)
+
+    def reorient(self, orientation: int, file_orientation: int) -> Self:
+        """Return the image with `orientation` in place of `file_orientation`, which some codecs have applied."""
+        pixels = self.pixels
+        if self.orientation == 1 and file_orientation != 1:
+            pixels = pixels.transpose(_UPRIGHT_TRANSPOSITIONS[_INVERSES.get(file_orientation, file_orientation)])
+        return replace(self, pixels=pixels, orientation=orientation)
 
     def to_upright_srgb(self) -> Image.Image:
         """Return an RGB image with no metadata."""
