@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -110,15 +110,20 @@ class Vocabulary:
 
     Args:
         counts: The number of uses of each spelling.
+        ambiguous_leaves: The keys of leaves that are known to occur in several hierarchies, whatever `counts` has.
     """
 
-    def __init__(self, counts: Mapping[Label, int]) -> None:
+    def __init__(self, counts: Mapping[Label, int], ambiguous_leaves: Container[LabelKey] = ()) -> None:
         branches: dict[LabelKey, set[str]] = defaultdict(set)
         for label in counts:
             if label.path:
                 branches[label.kind, fold_text(label.leaf)].add(fold_text(label.full_name))
-        self._ambiguous_leaves = {leaf for leaf, paths in branches.items() if len(paths) > 1}
-        self._leaf_by_path = {(leaf[0], *paths): leaf for leaf, paths in branches.items() if len(paths) == 1}
+        self._ambiguous_leaves = {
+            leaf for leaf, paths in branches.items() if len(paths) > 1 or leaf in ambiguous_leaves
+        }
+        self._leaf_by_path = {
+            (leaf[0], *paths): leaf for leaf, paths in branches.items() if leaf not in self._ambiguous_leaves
+        }
 
         name_counts: dict[LabelKey, Counter[str]] = defaultdict(Counter)
         path_counts: dict[LabelKey, Counter[tuple[str, ...]]] = defaultdict(Counter)

@@ -92,7 +92,7 @@ def test_leaf_in_two_hierarchies_is_two_labels(library):
 def test_feedback_follows_the_identity_and_names_only_its_labels(library):
     original = upload_image(library, "a", 1, "sand", "boat", concepts=["boat"])
     copy = upload_image(library, "copy", 1, "boat")
-    library.add_feedback("a", ["sea", "sky"], ["BOAT"])
+    library.add_feedback("a", ["sea", "sky"], ["BOAT"], "tag")
     entry = library.add_feedback("a", [], ["Sky"])
     assert (entry.tags, entry.concepts, library.get_entry("copy").tags) == (["sand", "sea"], ["boat"], ["sea"])
     assert library.get_rows_rejecting_label(Label("tag", "boat")).tolist() == [original.row, copy.row]

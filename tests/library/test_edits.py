@@ -6,7 +6,7 @@ import pytest
 
 from tagloom.errors import ConflictError, NotFoundError, TooLargeError, UsageError
 from tagloom.labels import Label, parse_label
-from tagloom.library import ImageFilter, edits
+from tagloom.library import FeedbackGroup, ImageFilter, edits
 from tagloom.library.vocabulary import rebuild_derived_tables
 from tests.support.uploads import SYNTHETIC_KEYS, get_tags, make_record, make_tags, store_records
 
@@ -131,6 +131,73 @@ def test_rename_in_a_hierarchy(local_repository, old, new, expected):
     assert get_full_names(library) == before
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("Fruit|Apple", "Fruit|Pear", {"a": "Fruit|Pear", "c": "Fruit|Pear|Gala"}),
+        ("Apple", "Brand", {"b": "Brand|iPhone"}),
+        ("Fruit|Apple", "Fruit|iPhone", {"a": "Fruit|iPhone", "c": "Fruit|iPhone|Gala"}),
+    ],
+)
+def test_rename_changes_one_branch(local_repository, old, new, expected):
+    library = local_repository.library
+    import_tags(library, a="Fruit|Apple", b="Apple|iPhone", c="Fruit|Apple|Gala")
+    before = get_full_names(library)
+    edit = library.rename_label(old, new)
+    assert get_full_names(library) == before | expected
+    store_records(library, make_record("upload", "Pear|Tree"))
+    library.undo_edit(edit.id)
+    assert get_full_names(library) == before | {"upload": "Pear|Tree"}
+
+
+def test_undo_that_would_merge_two_labels_is_refused_naming_the_later_edit(library):
+    import_tags(library, a="left", b="right")
+    ids = [library.rename_label(*names).id for names in [("left", "x"), ("right", "left"), ("x", "right")]]
+    for edit_id in ids[:2]:
+        with pytest.raises(ConflictError, match=f"later edit {edit_id + 1}"):
+            library.undo_edit(edit_id)
+    assert [edit.undoable for edit in library.get_history().edits] == [True, False, False]
+    for edit_id in reversed(ids):
+        library.undo_edit(edit_id)
+    assert get_tags(library) == {"a": ["left"], "b": ["right"]}
+
+    rename, reuse = library.rename_label("left", "port"), library.apply_feedback("b", accept=["left"])
+    with pytest.raises(ConflictError, match=f"later edit {reuse.id}"):
+        library.undo_edit(rename.id)
+
+
+def test_name_without_a_kind_is_the_existing_label(local_repository):
+    library = local_repository.library
+    import_tags(library, a="sea", b="")
+    library.apply_feedback("a", accept=["night"], kind="concept")
+    entry = library.add_feedback("b", ["Night", "sea", "new"], [])
+    assert (entry.concepts, entry.tags) == (["night"], ["new", "sea"])
+    assert library.rename_label("night", "dark").kind == "concept"
+    assert library.add_feedback("b", ["dark"], [], "tag").tags == ["dark", "new", "sea"]
+    assert library.delete_label("dark").kind == "concept"
+
+
+def test_feedback_counts_the_images_that_it_changes(library):
+    import_tags(library, a="dog", b="sea", c="dog")
+    assert library.apply_feedback("abc", remove=["cat"]).image_count == 0
+    edit = library.apply_feedback("abc", remove=["dog"])
+    assert (edit.image_count, edit.details["ids"]) == (2, ["a", "c"])
+    assert library.apply_feedback("b", accept=["SEA"]).image_count == 1
+    assert library.apply_feedback("ab", accept=["sea"]).details["ids"] == ["a"]
+
+
+def test_groups_of_feedback_are_one_edit_and_a_final_edit_cannot_be_undone(library):
+    import_tags(library, a="", b="dog")
+    with pytest.raises(UsageError, match="two groups"):
+        library.apply_feedback_groups([FeedbackGroup("ab", accept=["dog"]), FeedbackGroup("b", reject=["dog"])])
+    edit = library.apply_feedback_groups([FeedbackGroup("a", accept=["dog"]), FeedbackGroup("b", reject=["dog"])])
+    assert (get_tags(library), edit.image_count) == ({"a": ["dog"], "b": []}, 2)
+    library.undo_edit(edit.id)
+    assert get_tags(library) == {"a": [], "b": ["dog"]}
+    with pytest.raises(ConflictError, match="final"):
+        library.undo_edit(library.apply_feedback("a", accept=["dog"], final_summary="Kept a").id)
+
+
 def test_rename_refuses_unknown_and_unchanged_names(library):
     import_tags(library, a="dog")
     with pytest.raises(NotFoundError, match="cat"):
@@ -214,6 +281,7 @@ def test_random_edits_keep_derived_tables_consistent_and_undo_in_any_order(libra
             assert get_label_state(library) == previous_state
         else:
             edit_ids.append(edit.id)
-    for edit_id in rng.sample(edit_ids, len(edit_ids)):
-        library.undo_edit(edit_id)
+    while undoable_ids := [edit.id for edit in library.get_history().edits if edit.undoable]:
+        library.undo_edit(edit_ids.pop(edit_ids.index(rng.choice(undoable_ids))))
+    assert not edit_ids
     assert get_label_state(library) == initial_state

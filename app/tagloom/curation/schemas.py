@@ -32,8 +32,10 @@ class LibraryImage(BaseModel):
     id: str
     tags: list[str]
     concepts: list[str]
-    rejected: list[str] = Field(description="The tags and concepts that people rejected.")
-    rejected_concepts: list[str] = Field(description="The concepts among `rejected`.")
+    rejected: list[str] = Field(description="The tags that people rejected.")
+    rejected_concepts: list[str] = Field(description="The concepts that people rejected.")
+    accepted: list[str] = Field(default=[], description="Those of `tags` that feedback accepted.")
+    accepted_concepts: list[str] = Field(default=[], description="Those of `concepts` that feedback accepted.")
     width: int | None
     height: int | None
     byte_count: int | None
@@ -47,14 +49,21 @@ class LibraryImage(BaseModel):
     @classmethod
     def from_entry(cls, entry: LibraryEntry, **extra_fields: Any) -> Self:
         """Convert `entry`. `extra_fields` are those that a subclass adds."""
-        rejected = sorted(label for label, is_accepted in entry.feedback.items() if not is_accepted)
+
+        def list_names(kind: LabelKind, verdict: bool) -> list[str]:
+            return sorted(
+                label.name for label in entry.feedback if (label.kind, entry.feedback[label]) == (kind, verdict)
+            )
+
         taken_at = entry.capture.taken_at
         return cls(
             id=entry.id,
             tags=entry.tags,
             concepts=entry.concepts,
-            rejected=list(dict.fromkeys(label.name for label in rejected)),
-            rejected_concepts=[label.name for label in rejected if label.kind == "concept"],
+            rejected=list_names("tag", False),
+            rejected_concepts=list_names("concept", False),
+            accepted=list_names("tag", True),
+            accepted_concepts=list_names("concept", True),
             width=entry.width,
             height=entry.height,
             byte_count=entry.byte_count,
@@ -130,10 +139,13 @@ class EditSummary(BaseModel):
 
     id: int
     created_at: datetime
-    action: Literal["feedback", "rename", "merge", "delete"]
+    action: Literal["feedback", "rename", "merge", "delete", "import", "update", "close", "open"]
     kind: LabelKind
-    image_count: int
+    image_count: int = Field(description="The images whose labels it changed.")
     undone: bool
+    undoable: bool = Field(
+        description="False if it is undone, if it is final, or if a later edit must be undone first."
+    )
     summary: str
     details: dict[str, Any]
 
@@ -144,7 +156,10 @@ class EditSummary(BaseModel):
 
 
 def _summarize_edit(edit: Edit) -> str:
-    details, images = edit.details, f"{edit.image_count:,} image{'' if edit.image_count == 1 else 's'}"
+    details, images = edit.details, _format_count(edit.image_count, "image")
+    others = (
+        f"; {_format_count(count, 'label')} of the library outside it" if (count := details.get("other_labels")) else ""
+    )
     match edit.action:
         case "rename":
             return f"Renamed {details['from']} to {details['to']} on {images}"
@@ -152,6 +167,22 @@ def _summarize_edit(edit: Edit) -> str:
             return f"Merged {details['from']} into {details['to']} on {images}"
         case "delete":
             return f"Deleted {details['name']} from {images}"
+        case "update":
+            return f"Changed {details['name']}: {', '.join(details['fields'])}"
+        case "close" | "open":
+            return f"{'Closed' if edit.action == 'close' else 'Opened'} the vocabulary{others}"
+        case "import" if not details["terms"]:
+            return f"Removed the vocabulary of {_format_count(details['removed'], 'term')}"
+        case "import":
+            vocabulary = f"{'a closed' if details['closed'] else 'an open'} vocabulary"
+            counts = ", ".join(f"{details[name]:,} {name}" for name in ("added", "renamed", "removed"))
+            return f"Imported {vocabulary} of {_format_count(details['terms'], 'term')} ({counts}){others}"
+    groups = details.get("groups") or [{**details, "image_count": edit.image_count}]
+    summary = "; ".join(_summarize_feedback(group) for group in groups if group["image_count"]) or "changed nothing"
+    return str(details.get("final_summary") or summary[0].upper() + summary[1:])
+
+
+def _summarize_feedback(details: dict[str, Any]) -> str:
     verbs = {"accept": "accepted", "reject": "rejected", "remove": "removed", "clear": "cleared feedback for"}
     clauses = ["cleared all feedback"] if details.get("clear_all") else []
     for field, verb in verbs.items():
@@ -159,8 +190,11 @@ def _summarize_edit(edit: Edit) -> str:
             extra_count = len(names) - _MAX_NAMES_IN_SUMMARY
             suffix = f" and {extra_count:,} more" if extra_count > 0 else ""
             clauses.append(f"{verb} {', '.join(names[:_MAX_NAMES_IN_SUMMARY])}{suffix}")
-    summary = f"{'; '.join(clauses) or 'changed nothing'} on {images}"
-    return summary[0].upper() + summary[1:]
+    return f"{'; '.join(clauses) or 'changed nothing'} on {_format_count(details['image_count'], 'image')}"
+
+
+def _format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _to_datetime(seconds: float) -> datetime:

@@ -8,6 +8,7 @@ from tagloom.library.records import (
     EncodedImage,
     EntryPage,
     ExtractorKeys,
+    FeedbackGroup,
     ImageFilter,
     ImageRecord,
     LabelTable,
@@ -19,6 +20,7 @@ from tagloom.library.records import (
     validate_id,
 )
 from tagloom.library.sources import SourceStore, StoredImage, StoredSource
+from tagloom.library.terms import Term, TermFields, TermSet
 from tagloom.library.vocabulary import label_matches
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "EncodedImage",
     "EntryPage",
     "ExtractorKeys",
+    "FeedbackGroup",
     "ImageFilter",
     "ImageRecord",
     "LabelMapping",
@@ -39,6 +42,9 @@ __all__ = [
     "StoredImage",
     "StoredOriginal",
     "StoredSource",
+    "Term",
+    "TermFields",
+    "TermSet",
     "TrainingCollection",
     "label_matches",
     "validate_id",

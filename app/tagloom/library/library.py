@@ -1,6 +1,6 @@
 """The public interface of the library."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from sqlalchemy import select
 
-from tagloom.arrays import Features, IntArray
+from tagloom.arrays import Features, FloatArray, IntArray
 from tagloom.errors import NotFoundError, StorageError
-from tagloom.images import Fingerprint, compute_content_hash, compute_fingerprint
+from tagloom.images import Fingerprint, compute_content_hash, compute_fingerprint, refresh_fingerprint
 from tagloom.images.files import get_file_stamp
-from tagloom.labels import Label, LabelKind, escape_unstorable, parse_label, validate_label
-from tagloom.library import changes, contents, edits, legacy, queries, schema
+from tagloom.labels import Label, LabelKind, escape_unstorable, validate_label
+from tagloom.library import changes, contents, edits, legacy, queries, schema, text_vectors, vocabulary_edits
 from tagloom.library.database import Database, is_in, read_mapping, read_setting, write_setting
 from tagloom.library.filters import ImageSelection
 from tagloom.library.images import delete_with_tombstones, prepare_uploads, store_images, withdraw_source_rejections
@@ -28,8 +28,10 @@ from tagloom.library.records import (
     EncodedImage,
     EntryPage,
     ExtractorKeys,
+    FeedbackGroup,
     ImageFilter,
     ImageRecord,
+    LabelNames,
     LabelTable,
     LibraryEntry,
     RowChanges,
@@ -41,12 +43,10 @@ from tagloom.library.records import (
 )
 from tagloom.library.schema import images, photos
 from tagloom.library.sources import SourceStore
+from tagloom.library.terms import Term, TermFields, TermSet
 from tagloom.library.vocabulary import normalize_label
 from tagloom.metadata.capture import CaptureMetadata
 from tagloom.progress import ProgressCallback, ignore_progress
-
-type LabelNames = Iterable[str | Label]
-"""Labels, or names in which a bar separates levels."""
 
 _ALL_IMAGES = ImageFilter()
 _FEATURE_BATCH_ROWS = 2_000
@@ -73,7 +73,7 @@ class Library:
         if isinstance(source, Path) and (stamp := get_file_stamp(path := source.absolute())):
             with self.database.connect() as connection:
                 if stored := queries.find_fingerprint(connection, path, stamp):
-                    return stored
+                    return stored if stored.rendering == legacy.LEGACY_RENDERING else refresh_fingerprint(stored, path)
         fingerprint = compute_fingerprint(source)
         if self._may_have_unlinked_hashes:
             with self.database.connect() as connection:
@@ -318,7 +318,8 @@ class Library:
         remove: LabelNames = (),
         clear: LabelNames = (),
         clear_all: bool = False,
-        kind: LabelKind = "tag",
+        kind: LabelKind | None = None,
+        final_summary: str | None = None,
     ) -> Edit:
         """Store feedback on the photos of `ids` as one edit. It holds for every copy of those photos.
 
@@ -329,14 +330,29 @@ class Library:
             remove: Labels to remove without rejecting them.
             clear: Labels whose earlier feedback is withdrawn.
             clear_all: Whether to withdraw all earlier feedback.
-            kind: The kind of the labels that are given as text.
+            kind: The kind of the labels that are given as text. By default, that of the existing label, a concept
+                before a tag; a new label is a tag.
+            final_summary: Marks the edit as one that cannot be undone, and describes it in the history.
         """
-        names = {"accept": accept, "reject": reject, "remove": remove, "clear": clear}
-        with self.database.write() as connection:
-            photo_by_id = queries.find_images(connection, ids, images.c.photo)
-            return edits.apply_feedback(connection, photo_by_id, names, clear_all, kind)
+        group = FeedbackGroup(ids, accept, reject, remove, clear, clear_all)
+        return self.apply_feedback_groups([group], kind, final_summary=final_summary)
 
-    def add_feedback(self, id: str, accept: LabelNames, reject: LabelNames, kind: LabelKind = "tag") -> LibraryEntry:
+    def apply_feedback_groups(
+        self,
+        groups: Sequence[FeedbackGroup],
+        kind: LabelKind | None = None,
+        *,
+        find_kind: edits.KindFinder | None = None,
+        final_summary: str | None = None,
+    ) -> Edit:
+        """Like `apply_feedback`, with different feedback for each of the disjoint `groups`, as one edit."""
+        with self.database.write() as connection:
+            photos_by_group = [queries.find_images(connection, group.ids, images.c.photo) for group in groups]
+            return edits.apply_feedback(connection, groups, photos_by_group, kind, find_kind, final_summary)
+
+    def add_feedback(
+        self, id: str, accept: LabelNames, reject: LabelNames, kind: LabelKind | None = None
+    ) -> LibraryEntry:
         """Apply `apply_feedback` to one image, and return its entry."""
         self.apply_feedback([id], accept=accept, reject=reject, kind=kind)
         return self.get_entry(id)
@@ -351,22 +367,72 @@ class Library:
         with self.database.write() as connection:
             withdraw_source_rejections(connection, identities)
 
-    def rename_label(self, old: str, new: str, kind: LabelKind = "tag", *, known: Iterable[Label] = ()) -> Edit:
+    def rename_label(self, old: str, new: str, kind: LabelKind | None = None, *, known: Iterable[Label] = ()) -> Edit:
         """Rename a label and its descendants, or merge it into `new` if that exists.
 
         Args:
             old: The current name. A bar separates levels.
             new: The new name. If both names are flat, the label keeps its parent.
-            kind: The kind of both labels.
+            kind: The kind of both labels. By default, that of the existing label, a concept before a tag.
             known: Labels that exist outside the library, such as the starter's, under their current names.
         """
         with self.database.write() as connection:
-            return edits.rename_label(connection, parse_label(old, kind), parse_label(new, kind), list(known))
+            return vocabulary_edits.rename_label(connection, old, new, kind, list(known))
 
-    def delete_label(self, name: str, kind: LabelKind = "tag", *, known: Iterable[Label] = ()) -> Edit:
+    def delete_label(self, name: str, kind: LabelKind | None = None, *, known: Iterable[Label] = ()) -> Edit:
         """Remove a label, but not its descendants, from the vocabulary. The arguments are as in `rename_label`."""
         with self.database.write() as connection:
-            return edits.delete_label(connection, parse_label(name, kind), list(known))
+            return vocabulary_edits.delete_label(connection, name, kind, list(known))
+
+    def update_label(
+        self,
+        name: str,
+        fields: TermFields,
+        kind: LabelKind | None = None,
+        *,
+        new_name: str | None = None,
+        known: Iterable[Label] = (),
+    ) -> Edit:
+        """Set `fields` of a label, which makes it a term. The other arguments are as in `rename_label`."""
+        with self.database.write() as connection:
+            return vocabulary_edits.update_label(connection, name, kind, new_name, fields, list(known))
+
+    def import_terms(self, terms: Sequence[Term], *, is_closed: bool = False) -> Edit:
+        """Replace all terms. Labels follow a term whose id has a new name; no image loses a label."""
+        with self.database.write() as connection:
+            return vocabulary_edits.import_terms(connection, terms, is_closed)
+
+    def set_closed(self, is_closed: bool) -> Edit:
+        """Close or open the vocabulary, and keep its terms."""
+        with self.database.write() as connection:
+            return vocabulary_edits.set_closed(connection, is_closed)
+
+    def get_terms(self) -> TermSet:
+        """Return the current terms. The same object is returned until the vocabulary changes."""
+        return self.get_label_mapping(None).terms
+
+    def check_labels(self, labels: Sequence[Label]) -> None:
+        """Raise `UsageError` if a user may not give one of `labels`: it is ambiguous, or the vocabulary is closed."""
+        if labels and self.get_terms():
+            mapping = self.get_label_mapping(None)
+            for label in labels:  # An upload may use a term's earlier name.
+                is_term = mapping.terms.find_term(label)
+                mapping.terms.check_allowed(label if is_term else mapping.rename(label) or label)
+
+    def get_other_labels(self) -> list[Label]:
+        """Return the labels that images have and that are not terms."""
+        with self.database.read() as connection:
+            return vocabulary_edits.list_other_labels(connection, read_rules(connection).terms)
+
+    def read_text_vectors(self, tower_key: str, phrases: Iterable[str]) -> dict[str, FloatArray]:
+        """Return the stored float16 vectors of those `phrases` that have one."""
+        with self.database.connect() as connection:
+            return text_vectors.read_text_vectors(connection, tower_key, phrases)
+
+    def store_text_vectors(self, tower_key: str, vectors: Mapping[str, FloatArray]) -> None:
+        """Store phrase -> the vector that the text tower with `tower_key` computes."""
+        with self.database.write() as connection:
+            text_vectors.store_text_vectors(connection, tower_key, vectors)
 
     def get_history(self, limit: int = 50, after: int | None = None) -> EditPage:
         """Return up to `limit` edits, newest first. `after` is the previous page's `next`."""
@@ -374,7 +440,7 @@ class Library:
             return edits.read_history(connection, limit, after)
 
     def undo_edit(self, id: int) -> Edit:
-        """Undo one edit and keep all others. Raises `NotFoundError`, or `ConflictError` if it is already undone."""
+        """Undo one edit and keep all others. Raises `NotFoundError`, or `ConflictError` if it is not undoable."""
         with self.database.write() as connection:
             return edits.undo_edit(connection, id)
 

@@ -1,7 +1,7 @@
 """The values that the library stores and returns."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 type ExtractorKeys = Mapping[str, str]
 """Block name -> the key of the exact extractor that computes the block."""
 
+type LabelNames = Iterable[str | Label]
+"""Labels, or names in which a bar separates levels."""
+
 type Rows = Sequence[int] | IntArray
 type SortKey = Literal["id", "added", "taken"]
-type EditAction = Literal["feedback", "rename", "merge", "delete"]
+type EditAction = Literal["feedback", "rename", "merge", "delete", "import", "update", "close", "open"]
 
 _DIGEST_LENGTH = 16
 
@@ -172,6 +175,18 @@ class EntryPage:
 
 
 @dataclass(frozen=True, slots=True)
+class FeedbackGroup:
+    """Feedback that is the same for some images. The fields are as in `Library.apply_feedback`."""
+
+    ids: Iterable[str]
+    accept: LabelNames = ()
+    reject: LabelNames = ()
+    remove: LabelNames = ()
+    clear: LabelNames = ()
+    clear_all: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Edit:
     """One atomic, undoable change to labels."""
 
@@ -182,6 +197,8 @@ class Edit:
     image_count: int
     details: dict[str, Any]
     undone: bool
+    undoable: bool = True
+    """False if it is undone, if it is final, or if a later edit must be undone first."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -270,6 +270,7 @@ tombstones = Table(
     Column("path", LargeBinary),
     Column("photo", Number, index=True),
     _create_required("covers_copies", Boolean),
+    Column("signature", Text),  # Recognizes the picture if its file is saved again. NULL before format 3.
 )
 
 # For each image row that ever existed, the last revision that modified it, and the last that modified the model's

@@ -18,6 +18,7 @@ from tagloom.library.changes import log_changes
 from tagloom.library.database import delete_rows, get_next_number, insert_rows, is_in
 from tagloom.library.label_rules import LabelMapping, read_rules
 from tagloom.library.schema import LabelState, feedback, image_labels, images, labels, source_labels, spellings
+from tagloom.library.terms import TermSet
 
 # Keeps a family within PostgreSQL's index entry size. A family that is too broad is harmless.
 _MAX_FAMILY_LENGTH = 256
@@ -62,7 +63,7 @@ def find_label_numbers(connection: Connection, spelling_numbers: Iterable[int]) 
 
 
 class SpellingIndex:
-    """Resolves names against the spellings in use.
+    """Resolves names against the terms and the spellings in use.
 
     Args:
         connection: An open transaction.
@@ -70,22 +71,24 @@ class SpellingIndex:
     """
 
     def __init__(self, connection: Connection, names: Collection[Label] | None = None) -> None:
+        self.terms = read_rules(connection).terms
         query = select(spellings).where(spellings.c.label.is_not(None))
         if names is not None:
-            query = query.where(is_in(spellings.c.family, {get_family(normalize_label(name)) for name in names}))
+            names = [self._normalize(name) for name in names]
+            query = query.where(is_in(spellings.c.family, set(map(get_family, names))))
         rows = connection.execute(query).all()
-        self.spellings = {row.number: decode_label(row.kind, row.current_levels) for row in rows}
+        self.spellings = {row.number: _decode_current_label(row) for row in rows}
         self.label_numbers: dict[int, int] = {row.number: row.label for row in rows}
         # Including the requested paths keeps `Women|Shoes` from resolving to a stored `Men|Shoes`.
-        requested_paths = {normalize_label(name): 0 for name in names or () if name.path}
-        self._vocabulary = Vocabulary(requested_paths | _count_spellings(rows))
+        requested_paths = {name: 0 for name in names or () if name.path}
+        self._vocabulary = Vocabulary(requested_paths | _count_spellings(rows), self.terms.ambiguous_leaves)
         self._numbers_by_key = defaultdict(list)
         for number, spelling in self.spellings.items():
             self._numbers_by_key[self._vocabulary.resolve(spelling).key].append(number)
 
     def resolve(self, label: Label) -> Label:
         """Return the library's form of `label`, or `label` normalized if the library lacks it."""
-        return self._vocabulary.resolve(normalize_label(label))
+        return self._vocabulary.resolve(self._normalize(label))
 
     def find_spellings(self, label: Label) -> list[int]:
         """Return the numbers of all spellings of `label`."""
@@ -94,6 +97,13 @@ class SpellingIndex:
     def find_labels(self, label: Label) -> set[int]:
         """Return the label numbers of all spellings of `label`."""
         return {self.label_numbers[number] for number in self.find_spellings(label)}
+
+    def __contains__(self, label: Label) -> bool:
+        """Whether `label` is in use or is a term."""
+        return bool(self.find_spellings(label) or self.terms.find_term(label))
+
+    def _normalize(self, label: Label) -> Label:
+        return normalize_label(self.terms.resolve_label(label))
 
 
 def assign_spellings(connection: Connection, names: Iterable[Label], revision: int) -> dict[Label, int]:
@@ -149,13 +159,12 @@ def reapply_rules(connection: Connection) -> int:
     updates, families, old_labels = [], set(), set()
     for row in connection.execute(select(spellings)).all():
         columns = _get_current_columns(decode_label(row.kind, row.levels), get_mapping(row.vocabulary_revision))
-        if columns["current_levels"] != row.current_levels:
+        families |= {row.family, columns["family"]}  # A term's synonyms and parents can change while its name stays.
+        if (columns["current_kind"], columns["current_levels"]) != (row.current_kind, row.current_levels):
             updates.append({"spelling": row.number, **columns})
-            families |= {row.family, columns["family"]}
             old_labels.add(row.label)
-    if not updates:
-        return 0
-    connection.execute(_UPDATE_SPELLING, updates)
+    if updates:
+        connection.execute(_UPDATE_SPELLING, updates)
     numbers = [values["spelling"] for values in updates]
     moved_labels = _regroup_families(connection, families)
     # Spellings that a rule had deleted have no old label, so the regrouping does not report them.
@@ -217,27 +226,28 @@ def _regroup_families(connection: Connection, families: set[str]) -> set[int]:
     query = select(spellings).where(is_in(spellings.c.family, families))
     rows = connection.execute(query.order_by(spellings.c.use_count.desc(), spellings.c.number)).all()
     active_rows = [row for row in rows if row.use_count > 0 and row.current_levels is not None]
-    vocabulary = Vocabulary(_count_spellings(active_rows))
+    terms = read_rules(connection).terms
+    vocabulary = Vocabulary(_count_spellings(active_rows), terms.ambiguous_leaves)
     groups: dict[Label, list[Any]] = defaultdict(list)
     for row in active_rows:
-        groups[vocabulary.resolve(decode_label(row.kind, row.current_levels))].append(row)
+        groups[vocabulary.resolve(_decode_current_label(row))].append(row)
 
-    old_labels = read_labels(connection, {row.label for row in rows} - {None})
+    label_query = select(labels).where(is_in(labels.c.number, {row.label for row in rows} - {None}))
+    old_labels = {row.number: row._asdict() for row in connection.execute(label_query)}
     unused_numbers = count(get_next_number(connection, labels.c.number))
-    new_labels: dict[int, Label] = {}
+    new_labels: dict[int, dict[str, Any]] = {}
     assignment: dict[int, int] = {}
     for label, members in groups.items():
         # Reusing the number of the most used spelling avoids rewriting its rows of `image_labels`.
         reusable = (row.label for row in members if row.label is not None and row.label not in new_labels)
         number = next(reusable, None) or next(unused_numbers)
-        new_labels[number] = label
+        new_labels[number] = {"number": number, **_get_label_columns(label, terms)}
         assignment |= {row.number: number for row in members}
 
     outdated = [number for number in old_labels | new_labels if old_labels.get(number) != new_labels.get(number)]
     if outdated:
         delete_rows(connection, labels.c.number, outdated)
-        current = ((number, new_labels[number]) for number in outdated if number in new_labels)
-        insert_rows(connection, labels, ({"number": number, **_get_label_columns(label)} for number, label in current))
+        insert_rows(connection, labels, (new_labels[number] for number in outdated if number in new_labels))
     moved = [row for row in rows if row.label != assignment.get(row.number)]
     if moved:
         updates = [{"spelling": row.number, "label": assignment.get(row.number)} for row in moved]
@@ -254,17 +264,25 @@ def _regroup_families(connection: Connection, families: set[str]) -> set[int]:
 def _count_spellings(rows: Iterable[Any]) -> dict[Label, int]:
     counts: Counter[Label] = Counter()
     for row in rows:
-        counts[decode_label(row.kind, row.current_levels)] += row.use_count
+        counts[_decode_current_label(row)] += row.use_count
     return dict(counts)
 
 
 def _get_current_columns(spelling: Label, mapping: LabelMapping) -> dict[str, Any]:
     current = mapping.apply(spelling)
-    return {"current_levels": current and _encode_levels(current), "family": get_family(current or spelling)}
+    return {
+        "current_kind": current.kind if current and current.kind != spelling.kind else None,
+        "current_levels": current and _encode_levels(current),
+        "family": get_family(current or spelling),
+    }
 
 
-def _get_label_columns(label: Label) -> dict[str, str]:
-    search_path = format_search_path(label.full_name)
+def _decode_current_label(row: Any) -> Label:
+    return decode_label(row.current_kind or row.kind, row.current_levels)
+
+
+def _get_label_columns(label: Label, terms: TermSet) -> dict[str, str]:
+    search_path = "".join(map(format_search_path, terms.list_search_names(label)))
     return {"kind": label.kind, "name": label.name, "levels": _encode_levels(label), "search_path": search_path}
 
 

@@ -12,6 +12,7 @@ revision = "0003"
 down_revision = "0002"
 
 _NEW_COLUMNS = (
+    schema.tombstones.c.signature,
     schema.spellings.c.current_kind,
     schema.label_rules.c.term_checksum,
     schema.label_rules.c.term_renames,
