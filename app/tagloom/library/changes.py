@@ -1,16 +1,26 @@
 """The change log, from which indexes catch up and training learns whether it has new input.
 
-It holds one entry for each image row, so it never needs trimming.
+It holds one entry for each image, and a bounded number for removed images.
 """
 
+import numpy as np
 from sqlalchemy import ColumnElement, Connection, Select, delete, func, insert, literal, select, update
 
-from tagloom.library.database import delete_rows, insert_rows, read_sorted_integers
+from tagloom.library.database import (
+    delete_rows,
+    get_next_number,
+    insert_rows,
+    read_setting,
+    read_sorted_integers,
+    write_setting,
+)
 from tagloom.library.records import RowChanges, TrainingCollection
 from tagloom.library.schema import Number, changes, images, state, trainings
 
+_TRIMMED_SETTING = "trimmed_changes"
 _REVISION: Select[int] = select(state.c.revision)
 _VOCABULARY_REVISION: Select[int] = select(state.c.vocabulary_revision)
+_ROW_EXISTS = select(images.c.row).where(images.c.row == changes.c.row).exists()
 
 
 def read_revision(connection: Connection) -> int:
@@ -34,14 +44,29 @@ def log_input_changes(connection: Connection, image_condition: ColumnElement[boo
     connection.execute(insert(changes).from_select(list(changes.c), rows.add_columns(revision, revision.label("copy"))))
 
 
+def trim_changes(connection: Connection) -> None:
+    """Keep no more entries of removed rows than there are images. The highest row stays, to number the next."""
+    highest_row = get_next_number(connection, changes.c.row) - 1
+    image_count = connection.execute(select(func.count()).select_from(images)).scalar_one()
+    query = select(changes.c.row, changes.c.revision).where(~_ROW_EXISTS, changes.c.row < highest_row)
+    if surplus := connection.execute(query.order_by(changes.c.revision.desc()).offset(image_count)).all():
+        delete_rows(connection, changes.c.row, [entry.row for entry in surplus])
+        write_setting(connection, _TRIMMED_SETTING, surplus[0].revision)
+
+
 def read_changes(connection: Connection, since: int) -> RowChanges:
+    """If entries after revision `since` were trimmed, `removed` holds every row that no longer exists."""
     modified = select(changes.c.row).where(changes.c.revision > since)
-    row_exists = select(images.c.row).where(images.c.row == changes.c.row).exists()
+    if since < (read_setting(connection, _TRIMMED_SETTING) or 0):
+        all_rows = np.arange(1, get_next_number(connection, changes.c.row))
+        removed = np.setdiff1d(all_rows, read_sorted_integers(connection, select(images.c.row)), assume_unique=True)
+    else:
+        removed = read_sorted_integers(connection, modified.where(~_ROW_EXISTS))
     return RowChanges(
         read_revision(connection),
-        read_sorted_integers(connection, modified.where(row_exists)),
-        read_sorted_integers(connection, modified.where(~row_exists)),
-        read_sorted_integers(connection, modified.where(row_exists, changes.c.input_revision > since)),
+        read_sorted_integers(connection, modified.where(_ROW_EXISTS)),
+        removed,
+        read_sorted_integers(connection, modified.where(_ROW_EXISTS, changes.c.input_revision > since)),
     )
 
 
