@@ -1,4 +1,4 @@
-"""The commands that manage a model directory: `export`, `backup`, `move-library` and `rollback`."""
+"""The commands that manage a model directory: `export`, `backup` and `move-library`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -56,28 +56,6 @@ def move_library(
         print_result(f"The database now holds the model and {repository.library.count_images():,} images.")
     print_result("Set TAGLOOM_DATABASE_URL wherever tagloom runs; it takes precedence over the model directory.")
     print_result(f"{repository.path / LIBRARY_FILE} still holds thumbnails: delete it once the new setup works.")
-
-
-def rollback(
-    model: ModelOption = None,
-    to: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="Select this version: an earlier or a rolled-back one.")
-    ] = None,
-) -> None:
-    """Return to the version before the current one. The library does not change."""
-    from tagloom.ingestion.encoding import encode_missing_features
-    from tagloom.repository import ModelRepository
-
-    with ModelRepository.open(model) as repository:
-        previous_version = repository.get_current_version()
-        restored = repository.rollback(to)
-        print_result(f"The current version is now {restored.version}.")
-        if previous_version:
-            print_result(f"To return to {previous_version}, run rollback again with: --to {previous_version}")
-        if repository.has_library:
-            with show_progress() as progress:
-                extractor = restored.create_extractor(progress=progress)
-                encode_missing_features(repository.library, extractor, progress=progress)
 
 
 def _select_destination(destination: Path | None, out: Path | None) -> Path:

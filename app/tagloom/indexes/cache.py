@@ -20,8 +20,8 @@ from tagloom.atomic_io import (
 logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = "2"
-_RETAINED_FILE_COUNT = 2
-"""One for the served version, and one for a rollback."""
+_RETAINED_FILE_COUNT = 3
+"""For the served version, for a rollback, and for a version that is being compared."""
 _STAGING_EXPIRY_SECONDS = 3600
 
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from tagloom.atomic_io import create_private_directory
 from tagloom.errors import ModelError, NotFoundError, StorageError
-from tagloom.repository.state import TrainingStatus, VersionHistory
+from tagloom.repository.state import STARTER_VERSION, TrainingStatus, VersionHistory
 from tagloom.repository.version_store import HISTORY_FILE, LocalVersionStore, VersionStore
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ LIBRARY_FILE = "library.sqlite"
 FILE_SYSTEM_ENTRIES = frozenset({"lost+found", ".DS_Store"})
 """Names that an otherwise empty directory can contain."""
 
-_STARTER_VERSION = "starter"
 _CACHE_DIRECTORY = "cache"
 # With less free space than this the disk counts as full, and the cache goes to the temporary directory.
 _MIN_CACHE_FREE_BYTES = 2**20
@@ -42,6 +41,7 @@ class ModelRepository:
         self.path = path
         self.database_url = database_url
         self._starts_with_starter = starts_with_starter
+        self._can_restore_starter = starts_with_starter and not database_url
         self._lock = threading.RLock()
         self._resources = ExitStack()
         self._library: Library | None = None
@@ -170,7 +170,7 @@ class ModelRepository:
         from tagloom.model import load_model, load_starter_model
 
         version = version or self.get_current_version()
-        if version and version != _STARTER_VERSION:
+        if version and version != STARTER_VERSION:
             return load_model(self.version_store.get_version_directory(version))
         if version is None and self.database_url and (self.path / HISTORY_FILE).exists():
             raise ModelError(f"The database has no model, but {self.path} has. Copy it with: tagloom move-library")
@@ -182,29 +182,56 @@ class ModelRepository:
         """Return a context during which neither `version` nor its predecessor is pruned."""
         return self.version_store.lease_version(version)
 
-    def rollback(self, to: str | None = None) -> Model:
-        """Make another retained version current, and return it. The library does not change.
+    def read_history(self) -> VersionHistory:
+        """Return the retained versions. There are none before the first training."""
+        return self.version_store.read_history() or VersionHistory(versions=())
+
+    def check_version(self, version: str) -> None:
+        """Raise NotFoundError unless `version` is retained, or is the starter and the directory can serve that."""
+        history = self.read_history()
+        has_starter = history.current is None or self._can_restore_starter
+        versions = [*history.all_versions, *([STARTER_VERSION] if has_starter else [])]
+        if version not in versions:
+            raise NotFoundError(f"{version[:100]!r} is not among the retained versions: {', '.join(versions)}.")
+
+    def select_comparison(self, from_version: str | None = None, to_version: str | None = None) -> tuple[str, str]:
+        """Check two versions to compare, and fill in the defaults.
 
         Args:
-            to: An earlier version, or one that was rolled back. The default is the version before the current one.
+            from_version: By default the current version, or the one before it if `to_version` is the current one.
+            to_version: By default the last version that is retained beside the current one, else the current one.
         """
-        history = self.version_store.read_history() or VersionHistory(versions=())
-        others = [version for version in history.all_versions if version != history.current]
-        if to is not None and to not in others:
-            raise NotFoundError(f"{to!r} is not among the other retained versions: {', '.join(others) or 'none'}.")
-        if to is None and len(history.versions) > 1:
-            to = history.versions[-2]
-        if to is None and not (history.versions and self._starts_with_starter and not self.database_url):
-            raise NotFoundError("There is no earlier version to roll back to.")
-        model = self.load_model(to or _STARTER_VERSION)  # Raises if the version is damaged.
+        for version in filter(None, (from_version, to_version)):
+            if version != STARTER_VERSION:
+                self.check_version(version)
+        history = self.read_history()
+        to_version = to_version or (STARTER_VERSION, *history.all_versions)[-1]
+        earlier_versions = (STARTER_VERSION, *(version for version in history.versions if version != to_version))
+        return from_version or earlier_versions[-1], to_version
+
+    def activate_version(self, version: str) -> Model:
+        """Make a retained version current, unless it is damaged, and return it. The library does not change."""
+        history = self.read_history()
+        self.check_version(version)
+        model = self.load_model(version)
 
         def select_version(stored: VersionHistory) -> VersionHistory:
             if stored != history:
-                raise StorageError("The current version changed concurrently, so nothing was rolled back.")
-            return history.select_version(to)
+                raise StorageError(f"The versions changed concurrently, so {version} was not activated.")
+            return history.select_version(None if version == STARTER_VERSION else version)
 
-        self.version_store.update_history(select_version)
+        if version != (history.current or STARTER_VERSION):
+            self.version_store.update_history(select_version)
         return model
+
+    def rollback(self, to: str | None = None) -> Model:
+        """Activate the version `to`, by default the one before the current one, and return it."""
+        if to is None:
+            earlier_versions = (STARTER_VERSION, *self.read_history().versions)[:-1]
+            if not earlier_versions or (earlier_versions[-1] == STARTER_VERSION and not self._can_restore_starter):
+                raise NotFoundError("There is no earlier version to roll back to.")
+            to = earlier_versions[-1]
+        return self.activate_version(to)
 
     def get_training_status(self) -> TrainingStatus:
         """Return the status of the training in any process that uses this directory or database, even a killed one."""

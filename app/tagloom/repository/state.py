@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 from tagloom.errors import ModelError
 
 FORMAT = 2
+STARTER_VERSION = "starter"
 VERSION_NAME = re.compile(r"^[0-9]{8}-[0-9a-f]{6}$")
 
 _RETAINED_VERSION_COUNT = 3
@@ -95,3 +96,4 @@ class TrainingStatus(BaseModel, frozen=True):
     total: int = Field(default=0, description="The steps of this stage; 0 if unknown.")
     version: str | None = Field(default=None, description="The version that it trained, else the current one.")
     message: str | None = Field(default=None, description="Why it failed, or why it trained no version.")
+    is_regression: bool = Field(default=False, description="Whether it failed only because its version is worse.")

@@ -15,6 +15,8 @@ from tagloom.curation.schemas import (
     MergeSuggestion,
     ReviewQuestion,
 )
+from tagloom.curation.version_comparison import compare_versions
+from tagloom.curation.version_schemas import VersionComparison
 from tagloom.indexes.paging import Page, PageRequest
 from tagloom.indexes.registry import IndexRegistry, Space
 from tagloom.labels import LEVEL_SEPARATOR, fold_text
@@ -59,6 +61,7 @@ class Finder:
         timeout: float | None = None,
         progress: ProgressCallback = ignore_progress,
     ) -> None:
+        self.model = model
         self._indexes = IndexRegistry(repository, model, timeout, progress)
         self._filters = FilterResolver(self._indexes)
         self._ranker = Ranker(self._indexes, self._filters)
@@ -207,6 +210,12 @@ class Finder:
         from tagloom.curation.merge_suggestions import suggest_merges
 
         return suggest_merges(self._indexes)[:top_k]
+
+    def compare_with(
+        self, other: Finder, top_k: int | None = None, search_filter: SearchFilter = NO_FILTER
+    ) -> VersionComparison:
+        """Return what changes from this version to that of `other`, for the `top_k` labels that change most, or all."""
+        return compare_versions(self._indexes, other._indexes, self._filters.get_rows(search_filter), top_k)
 
     def build_indexes(self) -> None:
         """Load or build the model's indexes now, ignoring the timeout."""
