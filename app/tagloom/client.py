@@ -2,10 +2,11 @@
 
 import json
 import os
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date
 from http import HTTPStatus
 from pathlib import Path
@@ -17,6 +18,7 @@ from pydantic import BaseModel
 
 from tagloom.annotation.options import AnnotationArguments, validate_options
 from tagloom.annotation.schemas import Annotation
+from tagloom.api.hosts import is_local_host
 from tagloom.api.schemas import (
     AddedBatch,
     AddedFile,
@@ -30,6 +32,7 @@ from tagloom.api.schemas import (
     ModelCard,
     Results,
     ServiceState,
+    ServiceVersion,
 )
 from tagloom.curation.schemas import (
     DuplicateGroup,
@@ -40,7 +43,8 @@ from tagloom.curation.schemas import (
     MergeSuggestion,
     ReviewQuestion,
 )
-from tagloom.errors import HTTP_STATUSES, BusyError, ImageError, ServiceError, TagloomError
+from tagloom.curation.version_schemas import VersionComparison
+from tagloom.errors import HTTP_STATUSES, BusyError, ImageError, ServiceError, TagloomError, UsageError
 from tagloom.indexes.paging import Page
 from tagloom.labels import LabelKind, escape_unstorable
 from tagloom.limits import MAX_BATCH_FILES, MAX_IMAGE_BYTES
@@ -53,6 +57,10 @@ type Names = str | Iterable[str]
 _PAGE_SIZE = 500
 _TARGET_BATCH_BYTES = 64 * 2**20
 _MAX_RETRY_DELAY_SECONDS = 10
+_SLOW_CONSUMER_SECONDS = 2
+_LATENCY_DECAY = 0.999
+"""A consumer is slow if about its last thousand lines took `_SLOW_CONSUMER_SECONDS`."""
+_UNSPECIFIED_ADDRESSES = ("0.0.0.0", "::")
 _ERRORS_BY_STATUS = {status: error_type for error_type, status in HTTP_STATUSES.items()}
 
 
@@ -67,6 +75,8 @@ class Filters(TypedDict, total=False):
     id_contains: str
     taken_after: str | date
     taken_before: str | date
+    added_after: str | date
+    added_before: str | date
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +87,14 @@ class ImageUpload:
     id: str | None = None
     tags: Names = ()
     concepts: Names = ()
+    taken_at: str | date | None = None
 
 
 class Client:
     """Thread-safe. Errors are raised as the subclasses of `TagloomError` that the service raised.
 
     Args:
-        url: The service's base URL.
+        url: The service's base URL. The environment's proxy variables apply unless it is on this machine.
         api_key: The service's key, if it has one.
         timeout: Seconds to wait for the connection, and for each piece of a response.
         retry_seconds: For how long to retry a request that gets 503, before raising `BusyError`.
@@ -98,7 +109,15 @@ class Client:
         retry_seconds: float = 120,
     ) -> None:
         headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
-        self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)  # type: ignore[arg-type]
+        try:
+            host = httpx.URL(url).host
+            # httpx ignores the proxy variables if it is given a transport.
+            transport = httpx.HTTPTransport() if is_local_host(host) or host in _UNSPECIFIED_ADDRESSES else None
+            self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout, transport=transport)  # type: ignore[arg-type]
+        except httpx.InvalidURL as error:
+            raise UsageError(f"Invalid url, or an invalid proxy variable: {error}.") from error
+        except (ImportError, ValueError) as error:
+            raise ServiceError(f"The proxy that the environment names cannot be used: {error}") from error
         self._retry_seconds = retry_seconds
 
     def close(self) -> None:
@@ -135,15 +154,31 @@ class Client:
         """Stream the labels of every matching library image. `options` are those of `annotate`."""
         with closing(self._send("GET", "annotations", {**_format_options(options or {}), **filters})) as response:
             try:
-                yield from map(ImageAnnotation.model_validate_json, response.iter_lines())
+                yield from map(ImageAnnotation.model_validate_json, _iter_lines(response))
             except httpx.HTTPError as error:
                 raise ServiceError(f"The stream of annotations was interrupted: {error}") from error
 
     # Images
 
-    def add_image(self, image: ImageInput, id: str | None = None, *, tags: Names = (), concepts: Names = ()) -> str:
-        """Add an image with `tags`, `concepts` and its embedded keywords, and return its id."""
-        form = {"id": id or "", "tag": _list_names(tags), "concept": _list_names(concepts)}
+    def add_image(
+        self,
+        image: ImageInput,
+        id: str | None = None,
+        *,
+        tags: Names = (),
+        concepts: Names = (),
+        taken_at: str | date | None = None,
+    ) -> str:
+        """Add an image with `tags`, `concepts` and its embedded keywords, and return its id.
+
+        `taken_at` replaces the capture time in the file.
+        """
+        form = {
+            "id": id or "",
+            "tag": _list_names(tags),
+            "concept": _list_names(concepts),
+            "taken_at": str(taken_at or ""),
+        }
         return self._request(AddedImage, "POST", "images", images=[image], data=form).id
 
     def add_images(self, images: Iterable[ImageInput | ImageUpload]) -> list[AddedFile | FileError]:
@@ -154,7 +189,11 @@ class Client:
                 results.append(batch)
                 continue
             labels = [{"tags": _list_names(item.tags), "concepts": _list_names(item.concepts)} for item in batch]
-            form = {"id": [item.id or "" for item in batch], "labels": json.dumps(labels)}
+            form = {
+                "id": [item.id or "" for item in batch],
+                "taken_at": [str(item.taken_at or "") for item in batch],
+                "labels": json.dumps(labels),
+            }
             files = [item.image for item in batch]
             results += self._request(AddedBatch, "POST", "images/batch", images=files, data=form).results
         return results
@@ -277,9 +316,36 @@ class Client:
     def get_state(self) -> ServiceState:
         return self._request(ServiceState, "GET", "state")
 
-    def train_model(self, *, force: bool = False, wait: bool = True, poll_seconds: float = 0.5) -> TrainingStatus:
-        """Refit from the library. With `wait`, return once the new version is served, or raise `ServiceError`."""
-        status = self._request(TrainingStatus, "POST", "train", {"force": force})
+    def list_versions(self) -> list[ServiceVersion]:
+        """Return the retained versions, newest first."""
+        return self._request(Results[ServiceVersion], "GET", "versions").results
+
+    def compare_versions(
+        self,
+        from_version: str | None = None,
+        to_version: str | None = None,
+        top_k: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> VersionComparison:
+        """Return what changes between two versions: by default the current one, and one that is not yet active."""
+        parameters = {"from": from_version, "to": to_version, "top_k": top_k, **filters}
+        return self._request(VersionComparison, "GET", "versions/compare", parameters)
+
+    def activate_version(self, version: str, *, wait: bool = True) -> ServiceVersion:
+        """Make a retained version current. With `wait`, return once it is served, however long its indexes take."""
+        while True:
+            result = self._request(ServiceVersion, "POST", f"versions/{_quote_segment(version)}/activate")
+            if result.served or not (wait and result.current):
+                return result
+
+    def train_model(
+        self, *, force: bool = False, activate: bool = True, wait: bool = True, poll_seconds: float = 0.2
+    ) -> TrainingStatus:
+        """Refit from the library, and serve the new version if `activate` is set.
+
+        With `wait`, return once that is done, or raise `ServiceError`.
+        """
+        status = self._request(TrainingStatus, "POST", "train", {"force": force, "activate": activate})
         while wait and status.state == "running":
             time.sleep(poll_seconds)
             status = self._request(TrainingStatus, "GET", "train")
@@ -357,9 +423,23 @@ def _create_error(response: httpx.Response, content: bytes) -> TagloomError:
 
 
 def _format_options(arguments: AnnotationArguments) -> dict[str, Any]:
-    options = validate_options(**arguments)
-    names = {"tag": options.tags, "label": options.labels}
-    return {"top_k": options.top_k, "min_score": options.min_score, "method": options.method, **names}
+    parameters = asdict(validate_options(**arguments))
+    parameters["tag"], parameters["label"] = parameters.pop("tags"), parameters.pop("labels")
+    return parameters
+
+
+def _iter_lines(response: httpx.Response) -> Iterator[str]:
+    """Yield the lines of `response`. For a slow consumer, download the rest first, or the service would time out."""
+    lines, consumer_seconds = response.iter_lines(), 0.0
+    for line in lines:
+        yielded_at = time.monotonic()
+        yield line
+        consumer_seconds = _LATENCY_DECAY * consumer_seconds + time.monotonic() - yielded_at
+        if consumer_seconds > _SLOW_CONSUMER_SECONDS:
+            with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
+                spool.writelines(f"{line}\n" for line in lines)
+                spool.seek(0)
+                yield from spool
 
 
 def _list_names(names: Names) -> list[str]:

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.http import API_KEY, make_jpeg
+from tests.support.http import API_KEY, READ_ONLY_KEY, make_jpeg
 from tests.support.server import run_tagloom
 
 
@@ -31,9 +31,11 @@ def client(server):
 
 @pytest.fixture(scope="session")
 def strict_server(copy_model):
-    """A key, and limits that are easy to reach."""
+    """Both keys, CORS origins, and limits that are easy to reach."""
     env = {
         "TAGLOOM_API_KEY": API_KEY,
+        "TAGLOOM_READ_ONLY_API_KEY": READ_ONLY_KEY,
+        "TAGLOOM_CORS_ORIGINS": "https://Shop.example:443/, http://localhost:3000",
         "TAGLOOM_THREADS": "1",
         "TAGLOOM_QUEUE_SIZE": "2",
         "TAGLOOM_SPOOL_MEGABYTES": "8",

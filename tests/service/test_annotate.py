@@ -37,7 +37,7 @@ def test_new_pictures_get_their_own_labels(client):
 @pytest.mark.parametrize("method", METHODS)
 def test_http_answers_as_python_does(client, model_directory, photo, method):
     answer = client.post("/annotate", params={"method": method, "top_k": 3}, content=photo).json()
-    assert answer == tagloom.load(model_directory).annotate(photo, method=method, top_k=3).model_dump()
+    assert answer == tagloom.load(model_directory).annotate(photo, method=method, top_k=3).model_dump(mode="json")
     assert answer["method"] == method
     assert len(answer["tags"]) == 3
 

@@ -19,7 +19,10 @@ def typed_client(server, monkeypatch):
 
 
 def test_results_equal_those_of_http_across_pages(typed_client, client, photo):
-    assert typed_client.annotate(photo, top_k=2).model_dump() == client.post("/annotate?top_k=2", content=photo).json()
+    assert (
+        typed_client.annotate(photo, top_k=2).model_dump(mode="json")
+        == client.post("/annotate?top_k=2", content=photo).json()
+    )
     ids = [image.id for image in typed_client.iter_images(id_prefix="images/")]
     assert ids == client.get("/ids", params={"id_prefix": "images/"}).json()["ids"]
     assert sorted(result.id for result in typed_client.iter_annotations({"top_k": 1}, id_prefix="images/")) == ids

@@ -7,7 +7,7 @@ from contextlib import closing
 import httpx
 import pytest
 
-from tagloom.api.server import MAX_HEADER_BYTES
+from tagloom.api.protocol import MAX_HEADER_BYTES
 from tagloom.limits import MAX_UPLOAD_BYTES
 from tests.support.http import begin_upload, get_detail, get_metric, make_jpeg, wait_until
 

@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -39,6 +40,21 @@ def test_operation_ids_are_stable_and_unique(client):
     ids = {f"{method.upper()} {path}": paths[path][method]["operationId"] for path in paths for method in paths[path]}
     assert ids.items() >= RELEASED_OPERATION_IDS.items()
     assert len(set(ids.values())) == len(ids)
+
+
+def test_every_successful_response_has_a_schema_that_resolves(client):
+    response = client.get("/openapi.json")
+    document = response.json()
+    assert set(re.findall(r'"\$ref":"#/components/schemas/([^"]+)"', response.text)) <= {
+        *document["components"]["schemas"]
+    }
+    assert "#/$defs/" not in response.text
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            for media_type, content in operation["responses"].get("200", {}).get("content", {}).items():
+                assert content.get("schema"), (path, media_type)
+    [line] = client.get("/annotations", params={"id_prefix": "images/0000"}).text.splitlines()
+    assert json.loads(line).keys() >= {*document["components"]["schemas"]["ImageAnnotation"]["required"]} >= {"id"}
 
 
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(server, tmp_path):

@@ -14,6 +14,7 @@ from tagloom_training.demo import draw_picture
 from tests.support.server import RunningServer
 
 API_KEY = "correct-horse-battery"
+READ_ONLY_KEY = "read-only-example"
 
 
 def make_jpeg(seed: Any, format: str = "JPEG", size: tuple[int, int] | None = None) -> bytes:

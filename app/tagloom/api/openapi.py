@@ -3,16 +3,20 @@
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 
-from tagloom.api.access import PROBE_PATHS
+from tagloom.api.access import PROBE_PATHS, READ_OPERATIONS
 from tagloom.api.problems import PROBLEM_MEDIA_TYPE, Problem
-from tagloom.api.request_body import FILE_FIELD
+from tagloom.api.request_body import FILE_FIELD, IMAGE_KEY
+from tagloom.api.schemas import ImageAnnotation
 from tagloom.limits import MAX_BATCH_FILES
 
 type JsonSchema = dict[str, Any]
 
 _PROBLEM_CONTENT = {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
 _FILE_SCHEMA = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
+_BASE64_SCHEMA = {"type": "string", "description": "An image file in base64, or as a base64 data URL."}
+_SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 ERROR_RESPONSES: dict[int | str, JsonSchema] = {
     "4XX": {"description": "The request is invalid. `detail` gives the cause.", "content": _PROBLEM_CONTENT},
@@ -25,15 +29,15 @@ ERROR_RESPONSES: dict[int | str, JsonSchema] = {
 
 
 def describe_image_body(**fields: JsonSchema) -> JsonSchema:
-    """Describe one image, sent as the raw body or in a form with the text `fields`."""
-    form = _describe_form({FILE_FIELD: _FILE_SCHEMA, **fields})
-    return _describe_body({**form, "application/octet-stream": {"schema": _FILE_SCHEMA}})
+    """Describe one image, sent as the raw body, or in a form or a JSON object with the text `fields`."""
+    content = _describe_forms(_FILE_SCHEMA, _BASE64_SCHEMA, fields)
+    return _describe_body({**content, "application/octet-stream": {"schema": _FILE_SCHEMA}})
 
 
 def describe_batch_body(**fields: JsonSchema) -> JsonSchema:
-    """Describe a form with several images and the text `fields`."""
-    files = {"type": "array", "items": _FILE_SCHEMA, "minItems": 1, "maxItems": MAX_BATCH_FILES}
-    return _describe_body(_describe_form({FILE_FIELD: files, **fields}))
+    """Describe a form or a JSON object with several images and the text `fields`."""
+    array = {"type": "array", "minItems": 1, "maxItems": MAX_BATCH_FILES}
+    return _describe_body(_describe_forms({**array, "items": _FILE_SCHEMA}, {**array, "items": _BASE64_SCHEMA}, fields))
 
 
 def describe_json_body(schema: type[BaseModel]) -> JsonSchema:
@@ -42,8 +46,14 @@ def describe_json_body(schema: type[BaseModel]) -> JsonSchema:
 
 
 def extend_openapi_document(document: JsonSchema, *, requires_key: bool) -> JsonSchema:
-    """Add the problem schema and the security scheme to the `document` that FastAPI generated."""
-    document["components"]["schemas"]["Problem"] = Problem.model_json_schema(mode="serialization")
+    """Add the schemas that no route returns, each operation's access, and the security scheme to `document`."""
+    _, definitions = models_json_schema(
+        [(Problem, "serialization"), (ImageAnnotation, "serialization")], ref_template=_SCHEMA_REFERENCE
+    )
+    document["components"]["schemas"] = definitions["$defs"] | document["components"]["schemas"]
+    for path in document["paths"].values():
+        for operation in path.values():
+            operation["x-access"] = "read" if operation["operationId"] in READ_OPERATIONS else "write"
     if requires_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
@@ -52,9 +62,19 @@ def extend_openapi_document(document: JsonSchema, *, requires_key: bool) -> Json
     return document
 
 
-def _describe_form(properties: JsonSchema) -> JsonSchema:
-    schema = {"type": "object", "properties": properties, "required": [FILE_FIELD], "additionalProperties": False}
-    return {"multipart/form-data": {"schema": schema}}
+def _describe_forms(file_schema: JsonSchema, base64_schema: JsonSchema, fields: JsonSchema) -> JsonSchema:
+    images = {"multipart/form-data": (FILE_FIELD, file_schema), "application/json": (IMAGE_KEY, base64_schema)}
+    return {
+        media_type: {
+            "schema": {
+                "type": "object",
+                "properties": {name: schema, **fields},
+                "required": [name],
+                "additionalProperties": False,
+            }
+        }
+        for media_type, (name, schema) in images.items()
+    }
 
 
 def _describe_body(content: JsonSchema) -> JsonSchema:

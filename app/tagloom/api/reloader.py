@@ -17,10 +17,12 @@ from tagloom.labels import LABEL_KINDS, fold_text
 from tagloom.limits import MAX_PAGE_SIZE
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
+from tagloom.repository.state import STARTER_VERSION
 from tagloom.search import Finder
 
 _INDEX_TIMEOUT_SECONDS = 20
 _MAX_RETRY_SECONDS = 60
+_MAX_UNSERVED_FINDERS = 2
 _PREDICTION_OPTIONS = AnnotationOptions(top_k=30)
 
 
@@ -82,6 +84,9 @@ class ModelReloader:
     ) -> None:
         self._repository, self._metrics, self._poll_seconds = repository, metrics, poll_seconds
         self._is_closed, self._poll_requested = False, threading.Event()
+        self._finder_lock = threading.Lock()
+        self._unserved_finders: dict[str, Finder] = {}
+        """For comparisons, least recently used first. An activation reuses the indexes of its version's finder."""
         self.load_failure: LoadFailure | None = None
         self.served = self._load_version(repository.get_current_version(), progress)
         self._metrics.model.info({"version": self.served.tagger.model.version})
@@ -91,20 +96,41 @@ class ModelReloader:
         """Poll now, without waiting for the rest of the interval."""
         self._poll_requested.set()
 
+    def get_finder(self, version: str) -> Finder:
+        """Return a finder for any retained `version`. Its index builds continue between requests."""
+        if version == ((served := self.served).version or STARTER_VERSION):
+            return served.finder
+        with self._finder_lock:
+            finder = self._unserved_finders.pop(version, None) or self._create_finder(version)
+            self._unserved_finders[version] = finder
+            self._close_unserved_finders(_MAX_UNSERVED_FINDERS)
+        return finder
+
     def close(self) -> None:
         """Stop polling and release the served version."""
         self._is_closed = True
         self.request_poll()
         self.served.resources.close()
+        with self._finder_lock:
+            self._close_unserved_finders()
+
+    def _create_finder(self, version: str | None) -> Finder:
+        return Finder(self._repository, self._repository.load_model(version), timeout=_INDEX_TIMEOUT_SECONDS)
+
+    def _close_unserved_finders(self, retained_count: int = 0) -> None:
+        while len(self._unserved_finders) > retained_count:
+            self._unserved_finders.pop(next(iter(self._unserved_finders))).close()
 
     def _load_version(self, version: str | None, progress: ProgressCallback = ignore_progress) -> ServedModel:
         with ExitStack() as resources:
             if version is not None:
                 resources.enter_context(self._repository.lease_version(version))
-            model = self._repository.load_model(version)
-            tagger = Tagger(self._repository, model, progress=progress, stage_timer=self._metrics.time_stage)
-            finder = Finder(self._repository, model, timeout=_INDEX_TIMEOUT_SECONDS)
+            with self._finder_lock:
+                finder = self._unserved_finders.pop(version or STARTER_VERSION, None)
+                self._close_unserved_finders()
+            finder = finder or self._create_finder(version)
             resources.callback(finder.close)
+            tagger = Tagger(self._repository, finder.model, progress=progress, stage_timer=self._metrics.time_stage)
             return ServedModel(version, tagger, finder, resources.pop_all())
 
     def _poll_repository(self) -> None:

@@ -3,14 +3,17 @@
 import asyncio
 import codecs
 import io
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO, cast
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic_core import from_json
 from python_multipart.multipart import parse_options_header
 from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.exceptions import HTTPException
@@ -21,10 +24,13 @@ from tagloom.api.executor import BoundedExecutor
 from tagloom.api.observability import ServiceMetrics
 from tagloom.api.problems import format_validation_error
 from tagloom.errors import BusyError, StorageError, TooLargeError, UsageError
-from tagloom.limits import MAX_JSON_BYTES, MAX_LABELS_PER_REQUEST, MAX_UPLOAD_BYTES
+from tagloom.images.base64_encoding import decode_base64_image
+from tagloom.limits import MAX_BASE64_BODY_BYTES, MAX_JSON_BYTES, MAX_LABELS_PER_REQUEST, MAX_UPLOAD_BYTES
 from tagloom.settings import ServiceSettings
 
 FILE_FIELD = "file"
+IMAGE_KEY = "image"
+"""In a JSON body, it takes the place of `FILE_FIELD`."""
 
 _MAX_FORM_FIELDS = 3 * MAX_LABELS_PER_REQUEST
 _MAX_FILE_MEMORY_BYTES = 2**20
@@ -32,6 +38,10 @@ _MAX_FILE_MEMORY_BYTES = 2**20
 _MAX_BATCH_MEMORY_BYTES = 4 * 2**20
 """Shared equally by the files that a batch may have."""
 _MIN_BYTES_PER_SECOND = 8 * 2**10
+_MAX_JSON_VALUES = 200_000
+_HEAD_BYTES = 64
+_GZIP_SIGNATURE = b"\x1f\x8b\x08"
+_EMPTY_BODIES = (b"", b"{}", b"null")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +71,7 @@ class Upload:
 
 @dataclass(frozen=True, slots=True)
 class RequestBody:
-    """A parsed multipart form, or a raw body as one unnamed file."""
+    """A multipart form, a JSON object with the same fields, or a raw body as one unnamed file."""
 
     form: FormData
 
@@ -94,6 +104,7 @@ class RequestBodyReader:
         max_files: int = 1,
         field_limits: Mapping[str, int] | None = None,
         allow_multipart: bool = True,
+        allow_base64: bool = True,
     ) -> AsyncIterator[RequestBody]:
         """Reserve a queue slot and spool space for the duration of the block, and yield a body with at least one file.
 
@@ -104,7 +115,10 @@ class RequestBodyReader:
             max_files: The limit on `file` parts.
             field_limits: The permitted text fields, each with its limit in bytes.
             allow_multipart: If false, the body is raw whatever its content type.
+            allow_base64: If false, a JSON object is a raw body. `allow_multipart=False` implies that.
         """
+        if (encoding := request.headers.get("content-encoding", "").lower()) not in {"", "identity"}:
+            raise _create_encoding_error(f"The body has 'Content-Encoding: {encoding[:100]}'")
         max_bytes = min(max_bytes, self._max_spool_bytes)
         reserved_bytes = 0
 
@@ -136,7 +150,14 @@ class RequestBodyReader:
                         parser = _StrictMultipartParser(request.headers, chunks, max_files, field_limits or {})
                         form = await parser.parse_form(resources)
                     else:
-                        form = await _spool_raw_body(chunks, resources)
+                        part, head = await _spool_raw_body(chunks, resources)
+                        if head.startswith(_GZIP_SIGNATURE):
+                            raise _create_encoding_error("The body is compressed with gzip")
+                        form = FormData([(FILE_FIELD, part)])
+                        # No image format starts with a brace, and a raw image may have any content type.
+                        if allow_multipart and allow_base64 and head.startswith(b"{"):
+                            job = partial(_parse_json_form, part, max_files, field_limits or {})
+                            form = await executor.run_job(request, job)
             except OSError as error:
                 raise StorageError(f"The upload cannot be spooled to TMPDIR: {error.strerror}.") from error
             yield RequestBody(form)
@@ -152,6 +173,22 @@ class RequestBodyReader:
         """Read a JSON body of at most `max_bytes`, then parse it as `schema` and call `handler`, in `executor`."""
         async with self.read_body(request, executor, max_bytes=max_bytes, allow_multipart=False) as body:
             return await executor.run_job(request, lambda: handler(body.files[0].parse_json(schema)))
+
+    async def check_body_is_empty(self, request: Request) -> None:
+        """Raise UsageError if a route that takes no body has one. Some clients always send `{}` or `null`."""
+        error = UsageError(
+            f"{request.method} {request.scope['route'].path_format} takes no body. Options belong in the query."
+        )
+
+        def check_size(byte_count: int) -> None:
+            if byte_count > _HEAD_BYTES:
+                raise error
+
+        check_size(declared_bytes := int(request.headers.get("content-length", 0)))
+        if declared_bytes or "transfer-encoding" in request.headers:
+            async with aclosing(self._receive_chunks(request, check_size)) as chunks:
+                if b"".join([chunk async for chunk in chunks]).translate(None, b" \t\r\n") not in _EMPTY_BODIES:
+                    raise error
 
     async def _receive_chunks(self, request: Request, reserve_bytes: Callable[[int], None]) -> AsyncGenerator[bytes]:
         get_time = asyncio.get_running_loop().time
@@ -204,13 +241,9 @@ class _StrictMultipartParser(MultiPartParser):
         part = self._current_part
         options = parse_options_header(part.content_disposition)[1]
         name = options.get(b"name", b"").decode(errors="backslashreplace")
-        if name == FILE_FIELD and self._current_files >= self.max_files:
-            if self.max_files == 1:
-                raise UsageError("This route takes one file; /annotate/batch and /images/batch take several.")
-            raise TooLargeError(f"The batch exceeds the limit of {self.max_files} files.")
-        if name != FILE_FIELD and name not in self._field_limits:
-            expected = ", ".join(map(repr, [FILE_FIELD, *self._field_limits]))
-            raise UsageError(f"Unknown form field {name!r}: expected {expected}. Options belong in the query.")
+        _check_field_name(name, FILE_FIELD, self._field_limits)
+        if name == FILE_FIELD:
+            _check_file_count(self._current_files + 1, self.max_files)
         # Starlette tells a file from text by the presence of a filename. Here the field's name decides.
         if name != FILE_FIELD:
             part.content_disposition = b'form-data; name="%s"' % options[b"name"]
@@ -222,8 +255,7 @@ class _StrictMultipartParser(MultiPartParser):
         part = self._current_part
         if part.file is None:
             self._text_bytes += end - start
-            if len(part.data) + end - start > (max_bytes := self._field_limits[part.field_name]):
-                raise UsageError(f"The form field {part.field_name!r} exceeds the limit of {max_bytes:,} bytes.")
+            _check_field_size(part.field_name, len(part.data) + end - start, self._field_limits)
             if self._text_bytes > MAX_JSON_BYTES:
                 raise TooLargeError(f"The form's text fields exceed the limit of {MAX_JSON_BYTES:,} bytes.")
         super().on_part_data(data, start, end)
@@ -239,10 +271,71 @@ class _StrictMultipartParser(MultiPartParser):
         self._is_complete = True
 
 
-async def _spool_raw_body(chunks: AsyncIterator[bytes], resources: AsyncExitStack) -> FormData:
+async def _spool_raw_body(chunks: AsyncIterator[bytes], resources: AsyncExitStack) -> tuple[UploadFile, bytes]:
+    """Return the body, and its first bytes without a byte order mark or white space."""
     part = UploadFile(cast("BinaryIO", SpooledTemporaryFile(_MAX_FILE_MEMORY_BYTES)), size=0)  # noqa: SIM115
     resources.push_async_callback(part.close)
+    head = b""
     async for chunk in chunks:
+        head += chunk[: _HEAD_BYTES - len(head)]
         await part.write(chunk)
     await part.seek(0)  # Flushes the buffer, so that a full disk is reported here.
-    return FormData([(FILE_FIELD, part)])
+    return part, head.removeprefix(codecs.BOM_UTF8).lstrip()
+
+
+def _parse_json_form(body: UploadFile, max_files: int, field_limits: Mapping[str, int]) -> FormData:
+    """Convert a JSON object to the equivalent form, in which a list stands for a repeated field."""
+    if (body.size or 0) > MAX_BASE64_BODY_BYTES:
+        raise TooLargeError(f"A JSON body is limited to {MAX_BASE64_BODY_BYTES:,} bytes. Send a multipart form.")
+    content = body.file.read().removeprefix(codecs.BOM_UTF8)
+    if content.count(b",") > _MAX_JSON_VALUES:
+        raise TooLargeError(f"The JSON body exceeds the limit of {_MAX_JSON_VALUES:,} values.")
+    try:
+        document: dict[str, JsonValue] = from_json(content, cache_strings=False)
+    except ValueError as error:
+        raise UsageError(f"Invalid JSON body: {error}.") from None
+    del content
+    values = {
+        name: value if isinstance(value, list) else [value] for name, value in document.items() if value is not None
+    }
+    images = values.pop(IMAGE_KEY, [])
+    fields: list[tuple[str, str | UploadFile]] = []
+    for name, items in values.items():
+        _check_field_name(name, IMAGE_KEY, field_limits)
+        # A form has only text, so it carries objects as one JSON list.
+        has_objects = any(isinstance(item, dict) for item in items) and field_limits[name] == MAX_JSON_BYTES
+        for item in [json.dumps(items)] if has_objects else items:
+            if not isinstance(text := "" if item is None else item, str):
+                raise UsageError(f"Invalid {name}: expected a string or a list of strings.")
+            _check_field_size(name, len(text.encode()), field_limits)
+            fields.append((name, text))
+    if not images or not all(isinstance(image, str) for image in images):
+        raise UsageError(f"The JSON body needs the field {IMAGE_KEY!r}, with base64 or a base64 data URL.")
+    _check_file_count(len(images), max_files)
+    for image in images:
+        content = decode_base64_image(cast("str", image))
+        fields.append((FILE_FIELD, UploadFile(io.BytesIO(content), size=len(content))))
+    return FormData(fields)
+
+
+def _check_file_count(file_count: int, max_files: float) -> None:
+    if file_count > max_files == 1:
+        raise UsageError("This route takes one file; /annotate/batch and /images/batch take several.")
+    if file_count > max_files:
+        raise TooLargeError(f"The batch exceeds the limit of {max_files} files.")
+
+
+def _check_field_name(name: str, file_field: str, field_limits: Mapping[str, int]) -> None:
+    if name != file_field and name not in field_limits:
+        expected = ", ".join(map(repr, [file_field, *field_limits]))
+        raise UsageError(f"Unknown field {name[:100]!r}: expected {expected}. Options belong in the query.")
+
+
+def _check_field_size(name: str, byte_count: int, field_limits: Mapping[str, int]) -> None:
+    if byte_count > field_limits[name]:
+        raise UsageError(f"The field {name!r} exceeds the limit of {field_limits[name]:,} bytes.")
+
+
+def _create_encoding_error(cause: str) -> HTTPException:
+    detail = f"{cause}, which the service does not decode. Send it uncompressed."
+    return HTTPException(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, detail, {"Accept-Encoding": "identity"})

@@ -18,6 +18,7 @@ from tagloom.settings import ENVIRONMENT_PREFIX
 
 _NICE_INCREMENT = 10
 _STOP_TIMEOUT_SECONDS = 5
+_KEY_VARIABLES = (f"{ENVIRONMENT_PREFIX}API_KEY", f"{ENVIRONMENT_PREFIX}READ_ONLY_API_KEY")
 
 
 class TrainingRunner:
@@ -25,9 +26,7 @@ class TrainingRunner:
 
     def __init__(self, repository: ModelRepository, reloader: ModelReloader, database_url: str | None) -> None:
         self._repository, self._reloader = repository, reloader
-        self._environment = {
-            name: value for name, value in os.environ.items() if name != f"{ENVIRONMENT_PREFIX}API_KEY"
-        }
+        self._environment = {name: value for name, value in os.environ.items() if name not in _KEY_VARIABLES}
         if database_url:
             self._environment[f"{ENVIRONMENT_PREFIX}DATABASE_URL"] = database_url
         self._lock = threading.RLock()
@@ -35,18 +34,22 @@ class TrainingRunner:
         self._status_override: tuple[TrainingStatus, TrainingStatus] | None = None
         """A stored status, and the failure to report instead while that status is unchanged."""
 
-    def start_training(self, *, force: bool) -> TrainingStatus:
-        """Refit from the library, passing `--force` if `force`. Raises ConflictError if a training is running."""
+    def start_training(self, *, force: bool, activate: bool) -> TrainingStatus:
+        """Run `tagloom train` without a source. Raises ConflictError if a training is running."""
         with self._lock:
             if self.get_status().state == "running":
                 raise ConflictError("A training is already running.")
             # -P: a directory named `tagloom` in the working directory must not shadow the package.
             command = [sys.executable, "-P", "-m", "tagloom", "train", f"--out={self._repository.path}"]
+            if force:
+                command.append("--force")
+            if not activate:
+                command.append("--no-activate")
             try:
                 # A file, not a pipe: the training's workers may outlive it and would hold a pipe open.
                 stderr = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `_wait_for_exit`
                 self._process = process = subprocess.Popen(
-                    [*command, *(["--force"] if force else [])],
+                    command,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=stderr,
@@ -61,7 +64,7 @@ class TrainingRunner:
             return TrainingStatus(state="running", stage="Starting")
 
     def get_status(self) -> TrainingStatus:
-        """Return the status of the latest training. It is `done` only when its version is being served."""
+        """Return the status of the latest training. If its version is current, it is `done` once that is served."""
         with self._lock:
             status = self._repository.get_training_status()
             if self._process and status.state != "running":
@@ -93,7 +96,7 @@ class TrainingRunner:
             # The process may have failed before it could store its status.
             if exit_code and (status := self._repository.get_training_status()).state != "running":
                 failure = TrainingStatus(state="failed", message=_read_error_message(exit_code, stderr))
-                self._status_override = status, failure
+                self._status_override = status, status if status.message == failure.message else failure
 
 
 def _read_error_message(exit_code: int, stderr: IO[bytes]) -> str:

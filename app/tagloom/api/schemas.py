@@ -19,6 +19,7 @@ from tagloom.limits import (
 )
 from tagloom.model import Manifest
 from tagloom.repository import TrainingStatus
+from tagloom.repository.catalog import VersionSummary
 
 NO_NUL_PATTERN = r"^[^\x00]*$"
 
@@ -157,6 +158,12 @@ class ModelCard(Manifest):
     library_images: int = Field(description="The images in the library now; `images` are those it was trained on.")
 
 
+class ServiceVersion(VersionSummary):
+    """One retained version."""
+
+    served: bool = Field(description="Whether this service answers with it. It follows `current` once it is loaded.")
+
+
 class LabelPreview(BaseModel):
     """What `tagloom write` would do with one label."""
 
@@ -182,5 +189,7 @@ class ServiceState(BaseModel):
 
     library: int = Field(description="The library's revision, which increases with every write.")
     model: str
+    versions: list[str] = Field(description="The names of the retained versions.")
     training: TrainingStatus
     sync: SyncState | None = Field(description="Null if `tagloom sync` has never run.")
+    read_only: bool = Field(description="Whether the request's key is the read-only one.")

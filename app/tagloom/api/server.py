@@ -8,25 +8,23 @@ import socket
 import sys
 from contextlib import closing, suppress
 from functools import cache
-from http import HTTPStatus
 from importlib import metadata
 
 import uvicorn
 from fastapi import Depends, FastAPI
 from starlette.middleware import Middleware
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tagloom.api.access import AccessControlMiddleware, is_loopback
+from tagloom.api.access import AccessControlMiddleware, CrossOriginMiddleware, check_permission
+from tagloom.api.hosts import is_loopback
 from tagloom.api.observability import RequestLoggingMiddleware, configure_logging, log_event
 from tagloom.api.openapi import ERROR_RESPONSES, extend_openapi_document
-from tagloom.api.parameters import check_query_parameters
-from tagloom.api.problems import create_problem_response, register_error_handlers
-from tagloom.api.routes import annotate, curation, images, labels, model, pages, search, status
+from tagloom.api.parameters import check_request
+from tagloom.api.problems import register_error_handlers
+from tagloom.api.protocol import HttpProtocol
+from tagloom.api.routes import annotate, curation, images, labels, model, pages, search, status, versions
 from tagloom.api.service import Service
 from tagloom.errors import TagloomError, UsageError
 from tagloom.settings import ServiceSettings
-
-MAX_HEADER_BYTES = 2**20
 
 # Longer than the 60 s for which common proxies keep a connection, so that they never reuse one that was just closed.
 _KEEP_ALIVE_SECONDS = 75
@@ -44,19 +42,21 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         responses=ERROR_RESPONSES,
-        dependencies=[Depends(check_query_parameters)],
+        dependencies=[Depends(check_permission), Depends(check_request)],
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         middleware=[
             Middleware(RequestLoggingMiddleware, service.metrics),
             Middleware(AccessControlMiddleware, service.settings),
         ],
     )
+    if origins := service.settings.cors_origins:  # Outermost, so that a page can read every error.
+        app.add_middleware(CrossOriginMiddleware, origins)
     app.state.service = service
-    for module in annotate, search, images, labels, curation, model, status:
+    for module in annotate, search, images, labels, curation, model, versions, status:
         app.include_router(module.router)
     pages.register_pages(app)
     register_error_handlers(app)
-    generate_document, requires_key = app.openapi, bool(service.settings.api_key)
+    generate_document, requires_key = app.openapi, service.settings.requires_key
     app.openapi = cache(lambda: extend_openapi_document(generate_document(), requires_key=requires_key))  # type: ignore[method-assign]
     return app
 
@@ -68,7 +68,7 @@ def open_listener(settings: ServiceSettings) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{settings.host!r} is not an IP address or a known host name.") from error
     family, _, _, _, address = min(addresses, key=lambda entry: entry[0])  # Prefer IPv4.
-    if not (is_loopback(str(address[0])) or settings.api_key or settings.allow_unauthenticated):
+    if not (is_loopback(str(address[0])) or settings.requires_key or settings.allow_unauthenticated):
         raise UsageError(
             f"{settings.host} is reachable from other machines, and the service holds private photos: "
             "set TAGLOOM_API_KEY, or opt out with TAGLOOM_ALLOW_UNAUTHENTICATED=true."
@@ -93,7 +93,7 @@ def run_server(service: Service, listener: socket.socket) -> None:
             create_app(service),
             # Not uvloop: it accepts one connection per iteration, so /healthz would wait behind a flood of uploads.
             loop="asyncio",
-            http=_HeaderLimitProtocol,
+            http=HttpProtocol.with_timeout(service.settings.upload_timeout_seconds),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -125,31 +125,3 @@ def _configure_allocator() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
-
-
-class _HeaderLimitProtocol(HttpToolsProtocol):
-    """Limits the size of the request line and headers, which httptools would buffer without bound."""
-
-    _header_bytes: int | None = None
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._header_bytes = 0
-
-    def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes | memoryview) -> None:
-        super().data_received(data)
-        if self._header_bytes is not None and not self.transport.is_closing():
-            self._header_bytes += len(data)
-            if self._header_bytes > MAX_HEADER_BYTES:
-                self.send_400_response("")
-
-    def send_400_response(self, msg: str) -> None:
-        detail = "The request is not valid HTTP, or its URL or headers exceed their limit."
-        response = create_problem_response(HTTPStatus.BAD_REQUEST, detail)
-        headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
-        self.transport.write(b"HTTP/1.1 400 Bad Request\r\n%sconnection: close\r\n\r\n%s" % (headers, response.body))
-        self.transport.close()

@@ -16,6 +16,7 @@ from tagloom.api.retraining import TrainingRunner
 from tagloom.ingestion.sync_state import SyncState, read_sync_state
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
+from tagloom.repository.catalog import VersionCatalog
 from tagloom.settings import ServiceSettings
 
 _STORAGE_THREAD_COUNT = 4
@@ -43,7 +44,8 @@ class Service:
             self.repository = resources.enter_context(ModelRepository.open(settings.model, database_url=database_url))
             self.get_library_revision()  # Fail at start-up, not at the first request.
             reloader = ModelReloader(self.repository, metrics, settings.reload_seconds, progress)
-            self._reloader = resources.enter_context(closing(reloader))
+            self.reloader = resources.enter_context(closing(reloader))
+            self.catalog = VersionCatalog(self.repository)
             self.trainer = resources.enter_context(closing(TrainingRunner(self.repository, reloader, database_url)))
             self.image_queue = create_queue("images", settings.threads, settings.queue_size)
             self.search_queue = create_queue("searches", max(2, settings.threads), settings.queue_size)
@@ -59,7 +61,7 @@ class Service:
     @property
     def served(self) -> ServedModel:
         """The version that answers new requests."""
-        return self._reloader.served
+        return self.reloader.served
 
     def get_library_revision(self) -> int:
         """Return the library's revision, or 0 if there is no library yet. Raises StorageError if it is unreachable."""

@@ -1,6 +1,5 @@
 """PhotoPrism's vision service protocol, for labels."""
 
-import base64
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -8,6 +7,7 @@ from pydantic import BaseModel, Field
 from tagloom.annotation.options import AnnotationOptions
 from tagloom.annotation.tagger import Tagger
 from tagloom.errors import UsageError
+from tagloom.images.base64_encoding import decode_base64_image
 from tagloom.labels import LEVEL_SEPARATOR, fold_text
 from tagloom.limits import MAX_ID_LENGTH
 
@@ -57,10 +57,6 @@ def label_photo(tagger: Tagger, options: AnnotationOptions, request: VisionReque
 
 
 def _decode_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not (header.startswith("data:") and header.endswith(";base64")):
+    if not url.startswith("data:"):
         raise UsageError("Each image must be a base64 data URL, as tagloom fetches nothing: set 'FileScheme: data'.")
-    try:
-        return base64.b64decode(payload, validate=True)
-    except ValueError as error:
-        raise UsageError("An image's data URL is not valid base64.") from error
+    return decode_base64_image(url)

@@ -164,10 +164,16 @@ def _build_column_conditions(image_filter: ImageFilter) -> list[ColumnElement[bo
             conditions.append(images.c.id < prefix[:-1] + chr(ord(prefix[-1]) + 1))
     if text := fold_text(escape_unstorable(image_filter.id_contains)):
         conditions.append(images.c.folded_id.contains(text, autoescape=True))
-    if image_filter.taken_after is not None:
-        conditions.append(images.c.taken_at >= image_filter.taken_after)
-    if image_filter.taken_before is not None:
-        conditions.append(images.c.taken_at < image_filter.taken_before)
+    if image_filter.ids:
+        conditions.append(is_in(images.c.id, map(escape_unstorable, image_filter.ids)))
+    for column, start, stop in (
+        (images.c.taken_at, image_filter.taken_after, image_filter.taken_before),
+        (images.c.added_at, image_filter.added_after, image_filter.added_before),
+    ):
+        if start is not None:
+            conditions.append(column >= start)
+        if stop is not None:
+            conditions.append(column < stop)
     return conditions
 
 

@@ -40,7 +40,9 @@ class FilterResolver:
     def get_rows(self, search_filter: SearchFilter) -> IntArray:
         """Return the ascending rows that pass `search_filter`. The array must not be modified."""
         with_tags, without_tags = tuple(search_filter.with_tags), tuple(search_filter.without_tags)
-        hashable_filter = replace(search_filter, with_tags=with_tags, without_tags=without_tags)
+        hashable_filter = replace(
+            search_filter, with_tags=with_tags, without_tags=without_tags, ids=tuple(search_filter.ids)
+        )
         return self._compute_rows(hashable_filter, self._indexes.library.get_revision())
 
     def get_allowed_rows(self, search_filter: SearchFilter) -> IntArray | None:

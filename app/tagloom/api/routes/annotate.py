@@ -26,7 +26,17 @@ router = APIRouter(tags=["Annotate"])
 
 _JSON_LINES_TYPE = "application/x-ndjson"
 _CSV_TYPE = "text/csv"
-_STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {_JSON_LINES_TYPE: {}, _CSV_TYPE: {}}}}
+_LINE_SCHEMA = {"$ref": "#/components/schemas/ImageAnnotation"}
+_STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "One JSON object on each line, or a CSV row for each label.",
+        "headers": {"X-Total-Count": {"description": "The number of images.", "schema": {"type": "integer"}}},
+        "content": {
+            _JSON_LINES_TYPE: {"schema": _LINE_SCHEMA},
+            _CSV_TYPE: {"schema": {"type": "string"}},
+        },
+    }
+}
 _MAX_ROWS_PER_CHUNK = 256
 _MAX_LABELS_PER_CHUNK = 16_384
 

@@ -12,7 +12,14 @@ from pydantic import ValidationError
 
 from tagloom.annotation.tagger import Tagger
 from tagloom.api.openapi import describe_batch_body, describe_image_body
-from tagloom.api.parameters import Cursor, FilterQuery, IdInPath, IncludePredictions, ListingFilterQuery
+from tagloom.api.parameters import (
+    Cursor,
+    FilterQuery,
+    IdInPath,
+    IncludePredictions,
+    ListingFilterQuery,
+    parse_capture_time,
+)
 from tagloom.api.problems import format_validation_error
 from tagloom.api.request_body import RequestBody, Upload
 from tagloom.api.schemas import (
@@ -39,10 +46,13 @@ from tagloom.search.schemas import Facets, IdList
 router = APIRouter(tags=["Library"])
 
 _TEXT_LIST = {"type": "array", "items": {"type": "string"}}
-_FIELD_LIMITS = dict.fromkeys(("id", "tag", "concept"), MAX_ID_LENGTH)
+_TAKEN_AT = {"type": "string", "description": "ISO 8601, by the camera's clock. It replaces the file's capture time."}
+_FIELD_LIMITS = dict.fromkeys(("id", "tag", "concept", "taken_at"), MAX_ID_LENGTH)
 _BATCH_FIELD_LIMITS = {**_FIELD_LIMITS, "labels": MAX_JSON_BYTES}
 _BATCH_LABELS = {"type": "string", "description": 'A JSON list with one `{"tags", "concepts"}` for each file.'}
-_JPEG_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {}}}}
+_JPEG_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"image/jpeg": {"schema": {"type": "string", "format": "binary"}}}}
+}
 # A deleted image must not survive in a browser's cache.
 _NO_STORE = {"Cache-Control": "no-store"}
 _PREVIEW_SIDE = 1024
@@ -55,7 +65,7 @@ _EmbeddedKeywords = Annotated[bool, Query(description="Also add the keywords tha
     "/images",
     operation_id="add_image",
     status_code=HTTPStatus.CREATED,
-    openapi_extra=describe_image_body(id={"type": "string"}, tag=_TEXT_LIST, concept=_TEXT_LIST),
+    openapi_extra=describe_image_body(id={"type": "string"}, tag=_TEXT_LIST, concept=_TEXT_LIST, taken_at=_TAKEN_AT),
 )
 async def add_image(
     request: Request,
@@ -64,15 +74,23 @@ async def add_image(
     id: Annotated[ImageId | None, _ForRawBody] = None,
     tag: Annotated[LabelNames, _ForRawBody] = (),
     concept: Annotated[LabelNames, _ForRawBody] = (),
+    taken_at: Annotated[str, _ForRawBody] = "",
     embedded_keywords: _EmbeddedKeywords = True,
 ) -> AddedImage:
     """Add an image, or replace the one with this id. The default id is derived from the picture."""
     async with service.body_reader.read_body(request, service.image_queue, field_limits=_FIELD_LIMITS) as body:
         ids = {_validate_upload_id(value) for value in [id, *body.get_values("id")] if value}
-        if len(ids) > 1:
-            raise UsageError(f"One file was given {len(ids)} different ids.")
-        labels = _parse_labels([*tag, *body.get_values("tag")], [*concept, *body.get_values("concept")])
-        ingest = partial(ingest_upload, id=next(iter(ids), None), labels=labels, read_keywords=embedded_keywords)
+        times = {parse_capture_time("taken_at", text) for text in [taken_at, *body.get_values("taken_at")] if text}
+        for name, values in ("ids", ids), ("values of taken_at", times):
+            if len(values) > 1:
+                raise UsageError(f"One file was given {len(values)} different {name}.")
+        ingest = partial(
+            ingest_upload,
+            id=next(iter(ids), None),
+            labels=_parse_labels([*tag, *body.get_values("tag")], [*concept, *body.get_values("concept")]),
+            taken_at=next(iter(times), None),
+            read_keywords=embedded_keywords,
+        )
         tagger, upload = service.served.tagger, body.files[0]
         entry = await service.image_queue.run_job(request, lambda: ingest(tagger, upload.get_stream()))
     response.headers["Location"] = f"images/{quote(entry.id, safe='')}"
@@ -82,12 +100,18 @@ async def add_image(
 @router.post(
     "/images/batch",
     operation_id="add_images",
-    openapi_extra=describe_batch_body(id=_TEXT_LIST, tag=_TEXT_LIST, concept=_TEXT_LIST, labels=_BATCH_LABELS),
+    openapi_extra=describe_batch_body(
+        id=_TEXT_LIST,
+        tag=_TEXT_LIST,
+        concept=_TEXT_LIST,
+        taken_at={"type": "array", "items": _TAKEN_AT},
+        labels=_BATCH_LABELS,
+    ),
 )
 async def add_images(
     request: Request, service: ServiceDependency, embedded_keywords: _EmbeddedKeywords = True
 ) -> AddedBatch:
-    """Add several images in one transaction. `id` repeats once for each file; `tag` and `concept` apply to all."""
+    """Add several images in one transaction. `id` and `taken_at` repeat for each file."""
     queue = service.image_queue
     async with service.body_reader.read_body(
         request, queue, max_bytes=MAX_BATCH_BYTES, max_files=MAX_BATCH_FILES, field_limits=_BATCH_FIELD_LIMITS
@@ -188,10 +212,10 @@ def _parse_labels(tags: Sequence[str], concepts: Sequence[str]) -> list[Label]:
     ]
 
 
-def _parse_batch(body: RequestBody) -> list[tuple[Upload, str | None, list[Label]]]:
-    """Return each file with its id and labels."""
+def _parse_batch(body: RequestBody) -> list[tuple[Upload, str | None, list[Label], float | None]]:
+    """Return each file with its id, labels and capture time."""
     file_count = len(body.files)
-    ids = body.get_values("id") or [""] * file_count
+    ids, times = (body.get_values(name) or [""] * file_count for name in ("id", "taken_at"))
     try:
         file_labels = [
             item for text in body.get_values("labels") for item in BatchLabels.model_validate_json(text).root
@@ -199,7 +223,7 @@ def _parse_batch(body: RequestBody) -> list[tuple[Upload, str | None, list[Label
     except ValidationError as error:
         raise UsageError(f"In the form field 'labels': {format_validation_error(error)}") from None
     file_labels = file_labels or [FileLabels()] * file_count
-    for name, values in ("id", ids), ("labels", file_labels):
+    for name, values in ("id", ids), ("taken_at", times), ("labels", file_labels):
         if len(values) != file_count:
             raise UsageError(f"The form has {file_count} files, but {len(values)} values for {name!r}.")
     explicit_ids = [_validate_upload_id(id) for id in ids if id]
@@ -207,16 +231,23 @@ def _parse_batch(body: RequestBody) -> list[tuple[Upload, str | None, list[Label
         raise UsageError(f"The id {repeated[0]!r} is given to several files.")
     tags, concepts = body.get_values("tag"), body.get_values("concept")
     return [
-        (upload, id or None, _parse_labels([*tags, *labels.tags], [*concepts, *labels.concepts]))
-        for upload, id, labels in zip(body.files, ids, file_labels, strict=True)
+        (
+            upload,
+            id or None,
+            _parse_labels([*tags, *labels.tags], [*concepts, *labels.concepts]),
+            parse_capture_time("taken_at", time),
+        )
+        for upload, id, labels, time in zip(body.files, ids, file_labels, times, strict=True)
     ]
 
 
 def _prepare_batch_file(
-    tagger: Tagger, read_keywords: bool, upload: Upload, id: str | None, labels: list[Label]
+    tagger: Tagger, read_keywords: bool, upload: Upload, id: str | None, labels: list[Label], taken_at: float | None
 ) -> PreparedUpload | FileError:
     try:
-        return prepare_upload(tagger, upload.get_stream(), id=id, labels=labels, read_keywords=read_keywords)
+        return prepare_upload(
+            tagger, upload.get_stream(), id=id, labels=labels, taken_at=taken_at, read_keywords=read_keywords
+        )
     except (ImageError, TooLargeError) as error:
         return FileError(filename=upload.filename, error=str(error))
 

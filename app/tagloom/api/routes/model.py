@@ -29,9 +29,11 @@ async def start_training(
     request: Request,
     service: ServiceDependency,
     force: Annotated[bool, Query(description="Publish the new version even if its metrics regress.")] = False,
+    activate: Annotated[bool, Query(description="If false, the new version is retained but not served.")] = True,
 ) -> TrainingStatus:
     """Refit from the library, in a separate process. The new version is served as soon as it is ready."""
-    return await service.storage_queue.enqueue_job(request, partial(service.trainer.start_training, force=force))
+    job = partial(service.trainer.start_training, force=force, activate=activate)
+    return await service.storage_queue.enqueue_job(request, job)
 
 
 @router.get("/train", operation_id="get_training")

@@ -8,6 +8,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel
 
+from tagloom.api.access import is_read_only
 from tagloom.api.schemas import ServiceState
 from tagloom.api.service import ServiceDependency
 from tagloom.errors import TagloomError
@@ -44,7 +45,14 @@ async def get_state(request: Request, service: ServiceDependency) -> ServiceStat
     def read_state() -> ServiceState:
         training = service.trainer.get_status()  # Read first: once it is `done`, its version is the served one.
         revision, version = service.get_library_revision(), service.served.tagger.model.version
-        return ServiceState(library=revision, model=version, training=training, sync=service.get_sync_state())
+        return ServiceState(
+            library=revision,
+            model=version,
+            versions=[*service.repository.read_history().all_versions],
+            training=training,
+            sync=service.get_sync_state(),
+            read_only=is_read_only(request),
+        )
 
     return await service.storage_queue.enqueue_job(request, read_state)
 
