@@ -78,7 +78,7 @@ def test_a_missing_image_is_not_replaced_by_another_of_its_name(read_list, tmp_p
         (COCO | {"annotations": [{"image_id": 1, "category_id": 9}]}, r"annotations\[0\] has the category_id 9"),
         (COCO | {"images": [{"id": 1}]}, r"images\[0\].file_name: Field required"),
         (COCO | {"categories": [{"id": 7, "name": "dog"}, {"id": 7, "name": "cat"}]}, "two categories have the id 7"),
-        (COCO["annotations"], "must be an object with images and categories"),
+        ([1, 2], "must be an object with images and categories"),
     ],
 )
 def test_a_faulty_file_is_refused_with_the_location(read_list, content, message):

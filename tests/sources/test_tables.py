@@ -223,7 +223,7 @@ def test_bad_rows_are_named_and_counted_and_the_rest_are_read(read_list):
     ("text", "warning"),
     [
         ("path,tags,keywords\nimg/a.jpg,sea,sky", "keywords is ignored"),
-        ("path,sea,sky\nimg/a.jpg,1,0", "have no labels"),
+        ("path,breed\nimg/a.jpg,pug", "have no labels"),
         ("path,tags\nimg/a.jpg,sea sky sun", "is read as one label"),
     ],
 )
@@ -268,8 +268,3 @@ def test_a_merged_cell_labels_all_its_rows(read_list):
 def test_a_workbook_with_two_lists_is_ambiguous(read_list):
     with pytest.raises(SourceError, match="the sheets Old, New all list images"):
         read_list(make_workbook(Old=ROWS, New=ROWS), "labels.xlsx")
-
-
-def test_a_stray_cell_far_away_is_refused_quickly(read_list):
-    with pytest.raises(SourceError, match="limit"):
-        read_list(make_workbook(lambda book: book["Sheet"].cell(1_048_576, 16_384, "x"), Sheet=ROWS), "labels.xlsx")

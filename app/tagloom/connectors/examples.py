@@ -1,14 +1,15 @@
 """What every kind of source gives."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
-from typing import Literal
 
+from tagloom.connectors.splits import Split
 from tagloom.images import DiscoveryReport
 from tagloom.labels import Label
 from tagloom.metadata.capture import CaptureMetadata
 
-type Split = Literal["train", "test"]
+__all__ = ["Example", "SourceListing", "Split", "get_directory_prefixes"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,12 @@ class SourceListing:
     """The ids, or id prefixes, whose current labels are unknown because of an error."""
     skipped: DiscoveryReport = field(default_factory=DiscoveryReport)
     """The files and rows that gave no example, counted by reason."""
+    excluded: set[str] = field(default_factory=set)
+    """The ids, and id prefixes that end in a slash, that exist but that a rule, a pattern or a split left out."""
+
+    def is_excluded(self, id: str) -> bool:
+        """Return whether the image `id` was left out on purpose, as opposed to missing."""
+        return id in self.excluded or not self.excluded.isdisjoint(get_directory_prefixes(id))
 
     @property
     def training(self) -> list[Example]:
@@ -51,3 +58,8 @@ class SourceListing:
     @property
     def test(self) -> list[Example]:
         return [example for example in self.examples if example.split == "test"]
+
+
+def get_directory_prefixes(id: str) -> list[str]:
+    """Return `a/` and `a/b/` for `a/b/c.jpg`."""
+    return list(accumulate(f"{name}/" for name in id.split("/")[:-1]))

@@ -1,11 +1,15 @@
 """Text that users wrote: reading a file, and parsing the list of labels in a table cell or a caption file."""
 
 import ast
+import io
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from tagloom.errors import SourceError
 from tagloom.labels import LEVEL_SEPARATOR, Label, LabelKind
@@ -13,6 +17,11 @@ from tagloom.metadata.fields import Keyword, KeywordSet, make_flat_keyword, spli
 from tagloom.metadata.text import ENCODING_ADVICE
 
 _MAX_QUOTED_CHARACTERS = 80
+_MIN_AMBIGUOUS_WORD_COUNT = 3
+_MIN_COMPOUND_SHARE = 0.8
+_INDICATOR_VECTOR = re.compile(
+    r"(?:c?\(|[\[{])?\s*(?:(?:[01](?:\.0*)?|true|false)(?![\w.])[\s,;]*){2,}+[\])}]?", re.IGNORECASE
+)
 _COMMA = re.compile(r"[,\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}\N{HALFWIDTH IDEOGRAPHIC COMMA}\N{ARABIC COMMA}]")
 _SEMICOLON = re.compile(r"[;\N{FULLWIDTH SEMICOLON}]")
 _ANY_SEPARATOR = re.compile(rf"{_COMMA.pattern}|{_SEMICOLON.pattern}|[\t\n]")
@@ -25,15 +34,35 @@ _QUOTED_TEXT = "|".join(rf"""{quote}(?:[^{quote}\\\n]|\\[\\'"nrtxuU])*+{quote}""
 _QUOTED_ITEM = re.compile(rf"\s*+(?:np\.str_\(|u)?({_QUOTED_TEXT})\)?\s*+,?")
 
 
-def read_text_file(path: Path, encoding: str | None) -> str:
-    """Return the text of `path` in `encoding`, which defaults to UTF-8, or raise `SourceError`."""
+class Doubt(NamedTuple):
+    """A text whose labels may have been meant otherwise."""
+
+    text_index: int
+    message: str
+
+
+def read_file_bytes(path: Path) -> bytes:
+    """Return the content of `path`, which may be a pipe, or raise `SourceError`."""
     try:
-        text = path.read_text(encoding=encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line_number = error.object.count(b"\n", 0, error.start) + 1
-        raise SourceError(f"line {line_number} is not {encoding or 'UTF-8'} text. {ENCODING_ADVICE}") from error
+        return path.read_bytes()
     except OSError as error:
         raise SourceError(f"it cannot be read: {error.strerror}") from error
+
+
+def read_small_file(path: Path, max_bytes: int) -> bytes:
+    """Return the content of a regular file of at most `max_bytes`, or raise `SourceError`."""
+    if not path.is_file() or path.stat().st_size > max_bytes:
+        raise SourceError(f"it is not a file of at most {max_bytes:,} bytes")
+    return read_file_bytes(path)
+
+
+def decode_text(data: bytes, encoding: str | None) -> str:
+    """Return `data` as text in `encoding`, which defaults to UTF-8, with `\\n` as line end. Raises `SourceError`."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
+    except UnicodeError as error:
+        line_number = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise SourceError(f"line {line_number} is not {encoding or 'UTF-8'} text. {ENCODING_ADVICE}") from error
     # UTF-16 without a byte-order mark is often valid in another encoding, with control characters throughout.
     if 4 * len(re.findall(r"[\0-\x08]", text[:4096].rstrip("\0"))) > min(len(text), 4096):
         raise SourceError(f"it is not {encoding or 'UTF-8'} text. {ENCODING_ADVICE}")
@@ -46,22 +75,73 @@ def has_separator(text: str) -> bool:
     return bool(_LIST.fullmatch(text) or any(map(_ANY_SEPARATOR.search, words)))
 
 
-def is_space_separated(texts: Sequence[str]) -> bool:
-    """Return whether `texts` follow the booru convention: spaces between tags, underscores in them, nothing else."""
-    return any(" " in text and _BOORU_TAG.search(text) for text in texts) and not any(map(has_separator, texts))
+def is_indicator_vector(texts: Sequence[str]) -> bool:
+    """Return whether `texts` are vectors of 0 and 1, such as `[1, 0, 1]`, and not lists of class numbers."""
+    vectors = set(texts) - {""}
+    return (
+        bool(vectors)
+        and all(map(_INDICATOR_VECTOR.fullmatch, vectors))
+        and len({len(re.findall(r"[\w.]+", vector.removeprefix("c"))) for vector in vectors}) == 1
+    )
+
+
+def infer_separator(texts: Sequence[str]) -> tuple[str, Doubt | None]:
+    """Return what separates the labels in `texts`, if it is a space or a bar, and anything that the user should check.
+
+    The evidence for a space is the booru convention, which has underscores within tags, or that the words also occur
+    alone or in another order. For a bar, it is an order that no hierarchy could have.
+    """
+    distinct = list(dict.fromkeys(texts))
+    if any(map(has_separator, distinct)):
+        return "", None
+    if any(" " in text and _BOORU_TAG.search(text) for text in distinct):
+        return " ", None
+    separator, text, message = _infer_bar(distinct) or _infer_space(distinct) or ("", "", "")
+    return separator, Doubt(texts.index(text), f"{text[:_MAX_QUOTED_CHARACTERS]!r} {message}") if message else None
+
+
+def _infer_bar(texts: Sequence[str]) -> tuple[str, str, str] | None:
+    paths = {text: _parse_name(text.casefold()) for text in texts if text}
+    pairs = {pair for path in paths.values() for pair in pairwise(path)}
+    roots = {path[0] for path in paths.values() if path}
+    leaves = {path[0] for path in paths.values() if len(path) == 1}
+    for text, path in paths.items():
+        if any(child != parent and (child, parent) in pairs for parent, child in pairwise(path)):
+            return LEVEL_SEPARATOR, text, "also occurs in reverse order, so bars are read as separating labels"
+    for text, path in paths.items():
+        if len(path) > 1 and path[0] in leaves and roots.issuperset(path):
+            return "", text, "is read as a hierarchy, although its levels occur alone. Separate labels with commas"
+    return None
+
+
+def _infer_space(texts: Sequence[str]) -> tuple[str, str, str] | None:
+    words_by_text = {text: text.casefold().split() for text in texts if text}
+    alone = {words[0] for words in words_by_text.values() if len(words) == 1}
+    phrases = {text: words for text, words in words_by_text.items() if len(words) > 1}
+    order_counts = Counter(frozenset(words) for words in set(map(tuple, phrases.values())))
+    compounds = [
+        text
+        for text, words in phrases.items()
+        if alone.issuperset(words) or order_counts[frozenset(words)] > 1 or "".join(words).isdigit()
+    ]
+    if compounds and len(compounds) >= _MIN_COMPOUND_SHARE * len(phrases):
+        return " ", compounds[0], 'is split at spaces, because its words are labels elsewhere. Write ["a b"] for one'
+    doubtful = compounds or [text for text, words in phrases.items() if len(words) >= _MIN_AMBIGUOUS_WORD_COUNT]
+    return ("", doubtful[0], "is read as one label. Separate labels with commas") if doubtful else None
 
 
 @lru_cache(maxsize=4096)
-def parse_labels(text: str, kind: LabelKind, *, split_on_spaces: bool = False) -> tuple[Label, ...]:
+def parse_labels(text: str, kind: LabelKind, separator: str = "") -> tuple[Label, ...]:
     """Return the labels in `text`, or raise `SourceError` if it is ambiguous.
 
     The text is a JSON array or a printed list, or else labels split by commas, semicolons, tabs or line breaks.
     A bar separates the levels of a hierarchy. In JSON, an item can also be the array of a label's literal levels.
+    `separator`, from `infer_separator`, also separates labels.
     """
     text = text.strip()
     keywords = _parse_list(text)
     if keywords is None:
-        lines = text.split() if split_on_spaces else re.split(r"[\t\n]", text)
+        lines = re.split(r"\s" if separator == " " else rf"[\t\n{separator}]", text)
         keywords = [_parse_name(name) for line in lines for name in _split_line(line)]
     return KeywordSet(keywords).to_labels(kind)
 

@@ -23,6 +23,7 @@ _LIBRARY_ENDINGS = (
     *(".photoslibrary", ".photolibrary", ".migratedphotolibrary", ".aplibrary", ".migratedaplibrary", ".apvault"),
     *(".imovielibrary", ".fcpbundle", ".lrdata", ".lrlibrary", ".lrcat-data", ".cocatalog"),
 )
+_VOC_MASK_DIRECTORIES = frozenset({"SegmentationClass", "SegmentationObject"})
 _LIBRARY_NAMES = frozenset({"iphoto library", "ipod photo cache"})
 _LIBRARY_REASON = "photo application's library or cache"
 
@@ -163,6 +164,8 @@ def find_candidates(
                 ignored_names.add(entry.name)
             elif not is_directory:
                 names.append(entry.name)
+            elif entry.name in _VOC_MASK_DIRECTORIES and (directory / "JPEGImages").is_dir():
+                skipped.exclude("directory of segmentation masks", directory / entry.name)
             elif not enter_libraries and (find_enclosing_bundle if entry.is_symlink() else _is_library)(Path(entry)):
                 skipped.exclude(_LIBRARY_REASON, directory / entry.name)
             elif entry.is_symlink():

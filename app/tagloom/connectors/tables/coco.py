@@ -14,6 +14,7 @@ from tagloom.connectors.tables.listing import (
     normalize_separators,
     relocate_by_base_name,
 )
+from tagloom.connectors.tables.records import remove_shapes
 from tagloom.errors import SourceError
 from tagloom.images import escape_path
 from tagloom.metadata.fields import Keyword, KeywordSet, make_flat_keyword
@@ -67,13 +68,14 @@ def read_coco(text: str, path: Path) -> SourceListing:
         listing.examples.append(Example(image_id, image_path, labels, where=f"images[{index}]"))
     listing.problems.extend(f"an annotation names the image {image_id}, which is not listed" for image_id in concepts)
     is_in_subdirectory = path.parent.name.lower().startswith(("annotation", "label"))
-    relocate_by_base_name(listing, path.parent.parent if is_in_subdirectory else path.parent)
+    root = path.parent.parent if is_in_subdirectory else path.parent
+    relocate_by_base_name(listing, root, [image.file_name for image in dataset.images])
     return listing
 
 
 def _parse_dataset(text: str) -> _Dataset:
     try:
-        dataset = _Dataset.model_validate(json.loads(text, object_hook=_remove_shapes))
+        dataset = _Dataset.model_validate(json.loads(text, object_hook=remove_shapes))
     except ValidationError as error:
         first = error.errors()[0]
         location = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
@@ -88,11 +90,6 @@ def _parse_dataset(text: str) -> _Dataset:
         if repeated := next((entry for entry in entries if entries_by_id.setdefault(entry.id, entry) != entry), None):
             raise SourceError(f"two {name} have the id {repeated.id}")
     return dataset
-
-
-def _remove_shapes(entry: dict[str, object]) -> dict[str, object]:
-    """The outlines are nine tenths of a large file, and would take gigabytes as Python lists."""
-    return {key: value for key, value in entry.items() if key not in {"segmentation", "keypoints", "bbox"}}
 
 
 def _get_concepts(dataset: _Dataset) -> dict[str, list[Keyword]]:
