@@ -12,6 +12,7 @@ from tagloom.annotation.ranking import build_annotation, build_annotations
 from tagloom.annotation.vocabulary import ServedVocabulary
 from tagloom.errors import UsageError
 from tagloom.labels import Label, parse_label
+from tagloom.library.label_rules import LabelMapping, LabelRule, LabelRules
 from tagloom.model import LabelCard
 
 
@@ -41,6 +42,9 @@ def make_model(cards=CARDS, fallback_kinds=(), format_version=2):
         version="test",
         blocks=("scores",),
         encoder=None,
+        starter=None,
+        weights=SimpleNamespace(ensemble=None),
+        load_held_out=lambda: None,
         is_starter=False,
         manifest=SimpleNamespace(format_version=format_version),
         starter_fallback_kinds=frozenset(fallback_kinds),
@@ -146,8 +150,9 @@ def test_each_label_has_its_origin():
 
 
 def test_merged_labels_take_the_best_score_and_deleted_ones_vanish():
-    new_labels = {"dogs": CARDS[4].label, "sea": None, "night": Label("concept", "Nacht")}
-    vocabulary = ServedVocabulary(make_model(), lambda card: new_labels.get(card.name, card.label))
+    changes = [("tag", "dogs", CARDS[4].path), ("tag", "sea", ()), ("concept", "night", ("Nacht",))]
+    rules = [LabelRule(kind, frozenset({(old,)}), (old,), new, applied_at=1) for kind, old, new in changes]
+    vocabulary = ServedVocabulary(make_model(), LabelMapping(LabelRules(rules)))
     features = make_features({"dogs": 0.75, "day": 0.6, "night": 0.9})
 
     [annotation] = build_annotations(vocabulary, features, AnnotationOptions(), [{}])

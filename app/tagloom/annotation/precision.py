@@ -29,7 +29,7 @@ class PrecisionTable:
 
         A label's own hits and predictions are shrunk toward those of its whole kind, and those toward the score.
         """
-        if held_out is None or model.weights.ensemble is None:
+        if held_out is None:
             return cls(np.zeros((0, len(_SCORE_GRID)), dtype=np.float32))
         precisions = np.tile(_SCORE_GRID, (held_out.present.shape[1], 1))
         for kind in LABEL_KINDS:
@@ -38,7 +38,7 @@ class PrecisionTable:
                 continue
             annotated_rows = np.flatnonzero(held_out.listed[kind] & (True if rows is None else rows))
             # Where the ensemble has little weight, an absent label is weak evidence of a false positive.
-            weights = model.weights.ensemble.label_weights[columns, None]
+            weights = get_ensemble_weights(model)[columns, None]
             hits, predictions = (weights * counts for counts in _count_predictions(held_out, annotated_rows, columns))
             pooled = _shrink(hits.sum(axis=0), predictions.sum(axis=0), _SCORE_GRID, _CALIBRATED_PREDICTION_COUNT)
             precisions[columns] = _shrink(hits, predictions, pooled, _POOLED_PREDICTION_COUNT)
@@ -56,6 +56,11 @@ class PrecisionTable:
         lowest = np.where(is_sufficient, _SCORE_GRID, np.inf).min(axis=1)
         raised[: len(floors)] = np.maximum(lowest, floors[:, 0])
         return raised
+
+
+def get_ensemble_weights(model: Model) -> FloatArray:
+    """Return, for each of the model's first labels, the share of its score that is fitted to annotated images."""
+    return np.zeros(0, dtype=np.float32) if model.weights.ensemble is None else model.weights.ensemble.label_weights
 
 
 def _count_predictions(held_out: HeldOutPredictions, rows: IntArray, columns: IntArray) -> FloatArray:

@@ -7,13 +7,14 @@ import numpy as np
 
 from tagloom.annotation.options import AnnotationOptions
 from tagloom.annotation.schemas import Annotation, ScoredLabel
+from tagloom.annotation.texts import score_texts
 from tagloom.annotation.vocabulary import Feedback, LabelDecisions, ServedVocabulary
 from tagloom.arrays import BoolArray, Features, FloatArray, get_top_columns
 from tagloom.encoders import DEFAULT_ENCODER, EncoderSpec
 from tagloom.errors import UsageError
 from tagloom.labels import LABEL_KINDS, LEVEL_SEPARATOR, Label, LabelKind, fold_text
 from tagloom.metadata.capture import CaptureMetadata
-from tagloom.model import Model
+from tagloom.model import LabelOrigin, Model
 from tagloom.starter import STARTER_THRESHOLD, load_starter_vocabulary
 
 _TINY = np.finfo(np.float32).tiny
@@ -36,9 +37,14 @@ def build_annotations(
         captures: The capture metadata of each image, or `None` for purely visual scores.
     """
     model = vocabulary.model
-    known = sorted({column for name in options.tags for column in vocabulary.get_model_columns("tag", name)})
-    model_scores = model.predict_scores(features, options.method, np.array(known) if known else None, captures)
-    decisions = vocabulary.decide_labels(model_scores, feedback, min_precision=options.min_precision)
+    known_columns = {column for name in options.tags for column in vocabulary.get_model_columns("tag", name)}
+    known = sorted(column for column in known_columns if column < len(model.labels))
+    decisions = vocabulary.decide_labels(
+        vocabulary.predict_scores(features, options.method, np.array(known) if known else None, captures),
+        feedback,
+        min_precision=options.min_precision,
+        suppress_fallbacks=options.origin != "starter" and not options.labels,
+    )
     if options.labels:
         tags = _rank_requested_labels(vocabulary, decisions, features, options, feedback)
         concepts: list[list[ScoredLabel]] = [[] for _ in tags]
@@ -70,9 +76,16 @@ def compute_accepted(model: Model, scores: FloatArray) -> BoolArray:
 
 
 def find_free_texts(vocabulary: ServedVocabulary, options: AnnotationOptions) -> list[str]:
-    """The names in `options.labels` that are outside the vocabulary, each once."""
-    names = _remove_known_tags(options.labels, options)
-    return [name for name in names if _find_requested_column(vocabulary, name) is None]
+    """The names in `options.labels` that are scored from their text, each once.
+
+    Raises `UsageError` for a name outside a closed vocabulary.
+    """
+    names = [x for x in _remove_known_tags(options.labels, options) if _find_requested_column(vocabulary, x) is None]
+    if vocabulary.is_closed or vocabulary.model.encoder is None:
+        names = [name for name in names if vocabulary.hierarchy.find_branch(name) is None]
+    for name in names if vocabulary.is_closed else ():
+        vocabulary.terms.check_allowed(Label("tag", name))
+    return names
 
 
 def encode_free_texts(model: Model, encoder: EncoderSpec, texts: Sequence[str]) -> FloatArray:
@@ -119,14 +132,12 @@ def _rank_kind(
     for image_feedback, *image_best in zip(
         feedback, best_columns.tolist(), best_scores.tolist(), best_accepted.tolist(), strict=True
     ):
-        new_names = [
-            label.name
+        labels = [
+            ScoredLabel(label=label.name, score=1, accepted=True, origin="library", path=label.levels)
             for label, is_accepted in image_feedback.items()
             if is_accepted and label.kind == kind and vocabulary.get_label_column(label) is None
+            if vocabulary.allows_label(label) and (kind != "tag" or _remove_known_tags([label.name], options))
         ]
-        if new_names and kind == "tag":
-            new_names = _remove_known_tags(new_names, options)
-        labels = [ScoredLabel(label=name, score=1, accepted=True, origin="library", path=(name,)) for name in new_names]
         labels += [_make_scored_label(vocabulary, *cell) for cell in zip(*image_best, strict=True) if cell[1] >= 0]
         lists.append(_truncate_labels(labels, options))
     return lists
@@ -142,28 +153,38 @@ def _rank_requested_labels(
     """Each image's list for `options.labels`. Starter labels that are requested by name are never suppressed."""
     names = _remove_known_tags(options.labels, options)
     columns = {column: name for name in names if (column := _find_requested_column(vocabulary, name)) is not None}
-    texts = find_free_texts(vocabulary, options)
+    other_names = [name for name in names if _find_requested_column(vocabulary, name) is None]
     verdicts = [_index_feedback_by_name(image_feedback) for image_feedback in feedback]
+    texts = find_free_texts(vocabulary, options)
     unjudged = [text for text in texts if any(fold_text(text) not in image_verdicts for image_verdicts in verdicts)]
     text_scores = dict(zip(unjudged, _score_texts(vocabulary.model, features, unjudged), strict=True))
+    thresholds = vocabulary.get_thresholds(options.min_precision)
+
+    def score_column(row: int, column: int, name: str) -> ScoredLabel:
+        score = decisions.scores[row, column]
+        accepted = score >= thresholds[column] if decisions.suppressed[row, column] else decisions.accepted[row, column]
+        label = _make_scored_label(vocabulary, column, score, bool(accepted))
+        return label if label.origin == "library" else label.model_copy(update={"label": name})
+
+    def score_other_name(row: int, name: str) -> ScoredLabel:
+        """Free text, or a branch that is not a label itself and scores at least its best descendant."""
+        score = _round_score(text_scores[name][row]) if name in text_scores else 0.0
+        accepted = score >= max(STARTER_THRESHOLD, options.min_precision or 0)
+        if (branch := vocabulary.hierarchy.find_branch(name)) is None:
+            origin: LabelOrigin = "library" if fold_text(name) in verdicts[row] else "starter"
+            return ScoredLabel(label=name, score=score, accepted=accepted, origin=origin, path=(name,))
+        descendants = vocabulary.hierarchy.get_descendants(branch)
+        score = max(score, _round_score(decisions.scores[row, descendants].max()))
+        accepted = accepted or bool(decisions.accepted[row, descendants].any())
+        return ScoredLabel(label=name, score=score, accepted=accepted, origin="library", path=branch.levels)
 
     lists = []
     for row, image_verdicts in enumerate(verdicts):
-        labels = []
-        for column, name in columns.items():
-            card, score = vocabulary.cards[column], _round_score(decisions.scores[row, column])
-            accepted = score >= card.threshold if decisions.suppressed[row, column] else decisions.accepted[row, column]
+        labels = [score_column(row, *item) for item in columns.items()]
+        labels += [score_other_name(row, name) for name in other_names]
+        for name, label in zip([*columns.values(), *other_names], labels, strict=True):
             if (verdict := image_verdicts.get(fold_text(name))) is not None:  # A requested name has no kind.
-                score, accepted = float(verdict), verdict
-            name = card.name if card.origin == "library" else name
-            labels.append(ScoredLabel(label=name, score=score, accepted=bool(accepted), origin=card.origin))
-        for text in texts:
-            if (verdict := image_verdicts.get(fold_text(text))) is not None:
-                labels.append(ScoredLabel(label=text, score=float(verdict), accepted=verdict, origin="library"))
-            else:
-                score = _round_score(text_scores[text][row])
-                accepted = score >= STARTER_THRESHOLD
-                labels.append(ScoredLabel(label=text, score=score, accepted=accepted, origin="starter"))
+                label.score, label.accepted = float(verdict), verdict
         lists.append(_truncate_labels(sorted(labels, key=lambda label: -label.score), options))
     return lists
 
@@ -184,10 +205,7 @@ def _score_texts(model: Model, features: Features, texts: Sequence[str]) -> Sequ
             f"The model was not trained on the label {texts[0]!r}, and scoring free text needs a model whose "
             f"features include an encoder, such as {DEFAULT_ENCODER.name}."
         )
-    embeddings, vectors = features[model.encoder.name], encode_free_texts(model, model.encoder, texts)
-    if model.starter is None:
-        return list(model.encoder.text.compute_probabilities(embeddings, vectors, "tag").T)
-    return list(model.starter.predict_names(embeddings, texts, vectors).T)
+    return list(score_texts(model, features, texts, encode_free_texts(model, model.encoder, texts)).T)
 
 
 def _index_feedback_by_name(feedback: Feedback) -> Mapping[str, bool]:
@@ -198,7 +216,7 @@ def _index_feedback_by_name(feedback: Feedback) -> Mapping[str, bool]:
         for depth in range(1, len(label.path) if is_accepted else 0)
         for name in (label.path[depth - 1], LEVEL_SEPARATOR.join(label.path[:depth]))
     ]
-    labels: list[Label] = sorted(feedback, key=lambda label: label.kind == "tag")
+    labels: list[Label] = sorted(feedback, key=lambda label: label.kind == "concept")
     explicit = {name: feedback[label] for label in labels for name in (label.full_name, label.name)}
     return {fold_text(name): verdict for name, verdict in (dict.fromkeys(ancestors, True) | explicit).items()}
 
@@ -213,9 +231,14 @@ def _remove_known_tags(names: Sequence[str], options: AnnotationOptions) -> list
 
 
 def _make_scored_label(vocabulary: ServedVocabulary, column: int, score: float, accepted: bool) -> ScoredLabel:
-    card = vocabulary.cards[column]
+    card, term = vocabulary.cards[column], vocabulary.card_terms[column]
     return ScoredLabel(
-        label=card.name, score=_round_score(score), accepted=accepted, origin=card.origin, path=card.label.levels
+        label=card.name,
+        score=_round_score(score),
+        accepted=accepted,
+        origin=card.origin,
+        path=card.path or (card.name,),
+        id=term.id if term else None,
     )
 
 

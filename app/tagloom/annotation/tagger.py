@@ -20,7 +20,7 @@ from tagloom.annotation.vocabulary import Feedback, ServedVocabulary, Vocabulary
 from tagloom.arrays import Features, FloatArray, IntArray
 from tagloom.cpus import get_cpu_count
 from tagloom.errors import ImageError, NotFoundError, TagloomError, TooLargeError, UsageError
-from tagloom.images import Fingerprint, decode_image, read_image_bytes
+from tagloom.images import Fingerprint, decode_image
 from tagloom.library import LibraryEntry
 from tagloom.metadata.capture import CaptureMetadata
 from tagloom.metadata.embedded import read_capture_metadata
@@ -167,7 +167,7 @@ class Tagger:
     def decode_image(self, image: ImageSource) -> Image.Image:
         """Decode `image` to upright sRGB pixels."""
         with self._time_stage("decode"):
-            return decode_image(read_image_bytes(Path(image)) if isinstance(image, str | PathLike) else image)
+            return decode_image(Path(image) if isinstance(image, str | PathLike) else image)
 
     def extract_features(self, pixels: Image.Image) -> Features:
         """Compute the model's feature blocks, each of shape (1, block size)."""

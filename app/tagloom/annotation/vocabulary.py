@@ -1,25 +1,33 @@
-"""A model's labels under their current names, and the rules that relate them: merges, hierarchy and exclusion."""
+"""The labels that answers use: a model's under their current names, and the vocabulary's terms."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tagloom.annotation.precision import PrecisionTable
-from tagloom.arrays import BoolArray, FloatArray
-from tagloom.atomic_io import compute_checksum
+from tagloom.annotation.precision import PrecisionTable, get_ensemble_weights
+from tagloom.annotation.structure import Hierarchy, LabelGroup
+from tagloom.annotation.texts import TermScorer
+from tagloom.arrays import BoolArray, Features, FloatArray, IntArray
 from tagloom.labels import LABEL_KINDS, LEVEL_SEPARATOR, Label, LabelKey, LabelKind, fold_text
-from tagloom.library import LabelMapping
-from tagloom.model import LabelCard, Model
+from tagloom.library import LabelMapping, Library, Term
+from tagloom.metadata.capture import CaptureMetadata
+from tagloom.model import LabelCard, Method, Model
 from tagloom.model.manifest import index_cards
 from tagloom.repository import ModelRepository
+from tagloom.starter import STARTER_THRESHOLD
 
-type LabelRenamer = Callable[[LabelCard], Label | None]
-"""Maps a model's label to its current name, or to `None` if it was deleted."""
 type Feedback = Mapping[Label, bool]
 """The labels of one image that a user accepted (`True`) or rejected (`False`)."""
+
+
+_built_vocabularies: WeakValueDictionary[tuple[int, int], ServedVocabulary] = WeakValueDictionary()
+"""By the `id` of the model and of the mapping, both of which the vocabulary keeps alive."""
+_building_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,52 +37,65 @@ class LabelDecisions:
     scores: FloatArray
     accepted: BoolArray
     suppressed: BoolArray
-    """Starter labels that are omitted because one of the collection's own is accepted."""
+    """Starter labels that are omitted: duplicates of library labels, and fallbacks where one of those is accepted."""
 
 
 class ServedVocabulary:
-    """The labels that answers use: those of `model` after the library's renames, merges and deletions. Immutable."""
+    """The labels of `model` after the library's renames, merges and deletions, with its terms. Immutable.
 
-    def __init__(self, model: Model, rename: LabelRenamer | None = None) -> None:
-        self.model, self.model_labels, self.predict_scores = model, model.labels, model.predict_scores
-        self.is_closed = False
-        self.cards, self._model_columns = _rename_cards(model, rename)
+    Args:
+        model: The version.
+        mapping: From the model's labels to their current names.
+        library: Holds the vectors of the terms' texts.
+    """
+
+    def __init__(self, model: Model, mapping: LabelMapping | None = None, library: Library | None = None) -> None:
+        self.model, self._mapping = model, LabelMapping() if mapping is None else mapping
+        self.terms, self.is_closed = self._mapping.terms, self._mapping.terms.is_closed
+        self.checksum = self._mapping.rules.checksum
+        """Differs between two vocabularies of one model that could decide differently."""
+
+        labels = [self._map_card(column, card) for column, card in enumerate(model.labels)]
+        trained = {label for label, card in zip(labels, model.labels, strict=True) if self._is_trained(card)}
+        named_terms = [term for term in self.terms if self.terms.get_label(term) not in trained]
+        self.term_scorer = TermScorer(model, named_terms, library)
+        term_labels = list(map(self.terms.get_label, named_terms))
+        self.model_labels = [*model.labels, *map(_create_term_card, term_labels)]
+        """The columns of `predict_scores`: the model's labels, then the terms that it has no example of."""
+        self.cards, self._model_columns = self._merge_cards([*labels, *term_labels])
         """One card for each label, in column order."""
+        self.card_indexes = np.full(len(self.model_labels), -1)
+        """For each of `model_labels`, its index in `cards`, or -1 if it is not served."""
+        for column, sources in enumerate(self._model_columns):
+            self.card_indexes[sources] = column
+        self._first_columns = np.array([columns[0] for columns in self._model_columns], dtype=np.intp)
+        self._merges = [(column, sources) for column, sources in enumerate(self._model_columns) if len(sources) > 1]
+
         self._columns = index_cards(self.cards)
+        self.card_terms: list[Term | None] = [self.terms.find_term(card.label) for card in self.cards]
+        """For each of `cards`, its term if it is one."""
+        self._columns_by_term = {term.label: column for column, term in enumerate(self.card_terms) if term}
         self.columns_by_kind = {
             kind: np.flatnonzero([card.kind == kind for card in self.cards]) for kind in LABEL_KINDS
         }
-        self.card_indexes = np.full(len(model.labels), -1)
-        """For each column of `model.labels`, its index in `cards`, or -1 if it was deleted."""
-        for column, sources in enumerate(self._model_columns):
-            self.card_indexes[sources] = column
-        self._thresholds = np.array([card.threshold for card in model.labels], dtype=np.float32)
-        self._first_columns = np.array([columns[0] for columns in self._model_columns], dtype=np.intp)
-        self._merges = [(column, sources) for column, sources in enumerate(self._model_columns) if len(sources) > 1]
-        self._is_renumbered = not np.array_equal(self._first_columns, np.arange(len(model.labels)))
+        self._thresholds = np.array([card.threshold for card in self.model_labels], dtype=np.float32)
+        for sources, term in zip(self._model_columns, self.card_terms, strict=True):
+            if term and term.threshold is not None:
+                self._thresholds[sources] = term.threshold
 
-        self._descendants: dict[LabelKey, list[int]] = defaultdict(list)
-        for column, card in enumerate(self.cards):
-            for branch in _list_branches(card.label):
-                self._descendants[card.kind, fold_text(branch)].append(column)
-        # Format 1 predates the hierarchy rule, and its versions keep their answers.
-        self._parents = [
-            (column, self._get_descendants(card.kind, card.label.full_name))
-            for column, card in enumerate(self.cards)
-            if model.manifest.format_version > 1
-        ]
-        self._parents = [(column, descendants) for column, descendants in self._parents if descendants]
-
-        self._exclusive_columns = np.flatnonzero([bool(card.excludes) for card in self.cards])
-        self._exclusions = self._build_exclusions()
+        self.hierarchy = Hierarchy([card.label for card in self.cards], self.terms)
+        # Format 1 predates the hierarchy rule, and its versions keep their answers until there are terms.
+        self._raises_parents = model.manifest.format_version > 1 or bool(self.terms)
+        self._groups = self._build_groups()
         self.is_library_label = np.array([card.learned for card in self.cards], dtype=bool)
-        self._is_fallback = ~self.is_library_label & np.array(
-            [card.kind in model.starter_fallback_kinds for card in self.cards], bool
-        )
+        fallbacks = np.array([card.kind in model.starter_fallback_kinds for card in self.cards], dtype=bool)
+        self._is_fallback = ~self.is_library_label & fallbacks
+        self._is_duplicate = self._find_duplicates()
 
     def get_column(self, kind: LabelKind, name: str) -> int | None:
-        """The index in `cards` of a label, given its name or full path in any spelling."""
-        return self._columns.get((kind, fold_text(name)))
+        """The index in `cards` of a label, given its name or full path in any spelling, or a synonym of its term."""
+        term = self.terms.find_term(Label(kind, name))
+        return self._columns_by_term.get(term.label) if term else self._columns.get((kind, fold_text(name)))
 
     def get_label_column(self, label: Label) -> int | None:
         """The index in `cards` of `label`, matched by its full path first and then by its name."""
@@ -82,27 +103,22 @@ class ServedVocabulary:
         return self.get_column(label.kind, label.name) if column is None else column
 
     def find_column(self, name: str) -> int | None:
-        """The index in `cards` for a name without a kind. Own labels precede the starter's, and tags concepts."""
-        columns = [column for kind in reversed(LABEL_KINDS) if (column := self.get_column(kind, name)) is not None]
+        """The index in `cards` for a name without a kind. Library labels precede the starter's, and concepts tags."""
+        columns = [column for kind in LABEL_KINDS if (column := self.get_column(kind, name)) is not None]
         return min(columns, key=lambda column: not self.is_library_label[column], default=None)
 
     def get_model_columns(self, kind: LabelKind, name: str, descendants: bool = False) -> list[int]:
-        """The columns of `model.labels` behind the current `name`, and behind its `descendants` if requested."""
+        """The columns of `model_labels` behind the current `name`, and behind its `descendants` if requested."""
         column = self.get_column(kind, name)
         columns = [] if column is None else [column]
         if descendants:
-            path = () if column is None else self.cards[column].path
-            columns += self._get_descendants(kind, LEVEL_SEPARATOR.join(path) or name)
+            label = Label.from_levels(kind, name.split(LEVEL_SEPARATOR)) if column is None else self.cards[column].label
+            columns += self.hierarchy.get_descendants(label)
         return sorted({source for column in columns for source in self._model_columns[column]})
-
-    @cached_property
-    def checksum(self) -> str:
-        """Differs between two vocabularies of one model that could decide differently."""
-        return compute_checksum(repr([(card.label, card.threshold) for card in self.cards]).encode())
 
     def allows_label(self, label: Label) -> bool:
         """Whether `label` may appear in an answer."""
-        return not self.is_closed or self.get_label_column(label) is not None
+        return not self.is_closed or self.terms.find_term(label) is not None
 
     def get_model_thresholds(self, min_precision: float | None = None) -> FloatArray:
         """The score from which each of `model_labels` is accepted; infinite if none reaches `min_precision`."""
@@ -114,9 +130,18 @@ class ServedVocabulary:
         """Like `get_model_thresholds`, for each of `cards`."""
         return self.get_model_thresholds(min_precision)[self._first_columns]
 
-    @cached_property
-    def _precision_table(self) -> PrecisionTable:
-        return PrecisionTable.measure(self.model, self.model.load_held_out())
+    def predict_scores(
+        self,
+        features: Features,
+        method: Method = "blend",
+        known: IntArray | None = None,
+        captures: Sequence[CaptureMetadata] | None = None,
+    ) -> FloatArray:
+        """Return (images, len(model_labels)) probabilities. The arguments are those of `Model.predict_scores`."""
+        scores = self.model.predict_scores(features, method, known, captures)
+        if len(self.model_labels) == len(self.model.labels):
+            return scores
+        return np.hstack([scores, self.term_scorer.predict_scores(features)], dtype=np.float32)
 
     def decide_labels(
         self,
@@ -124,51 +149,147 @@ class ServedVocabulary:
         feedback: Sequence[Feedback] = (),
         thresholds: FloatArray | None = None,
         min_precision: float | None = None,
+        *,
+        suppress_fallbacks: bool = True,
     ) -> LabelDecisions:
-        """Apply thresholds, merges, the hierarchy, feedback, exclusions and starter suppression, in this order.
+        """Apply thresholds, merges, feedback, groups, the hierarchy and starter suppression, in this order.
 
         Args:
-            model_scores: Shape (images, len(model.labels)), from `Model.predict_scores`. It is not modified.
+            model_scores: From `predict_scores`. It is not modified.
             feedback: One mapping for each image, or empty for no feedback at all.
-            thresholds: Replaces the thresholds of the model's cards. It has the shape of `model_scores`.
+            thresholds: Replaces `get_model_thresholds`. It has the shape of `model_scores` or of one row of it.
+            min_precision: The argument of `get_model_thresholds`.
+            suppress_fallbacks: Whether an accepted library label hides the starter labels that are only a fallback.
         """
         thresholds = self.get_model_thresholds(min_precision) if thresholds is None else thresholds
-        scores = self._merge_columns(model_scores)
-        accepted = self._merge_columns(model_scores >= thresholds)
-        for column, descendants in self._parents:
-            scores[:, column] = np.maximum(scores[:, column], scores[:, descendants].max(axis=1))
-            accepted[:, column] |= accepted[:, descendants].any(axis=1)
-            accepted[:, column] |= scores[:, column] >= thresholds[..., self._first_columns[column]]
-
+        scores, accepted = self._merge_columns(model_scores), self._merge_columns(model_scores >= thresholds)
+        thresholds = thresholds.take(self._first_columns, axis=-1)
+        verdicts = [(row, *cell) for row, item in enumerate(feedback) for cell in self._resolve_feedback(item).items()]
+        rows, columns, values = np.array(verdicts, dtype=np.intp).reshape(-1, 3).T
         confirmed = np.zeros_like(accepted)
-        for row, image_feedback in enumerate(feedback):
-            for column, is_accepted in self._resolve_feedback(image_feedback).items():
-                scores[row, column] = accepted[row, column] = confirmed[row, column] = is_accepted
-        self._apply_exclusions(scores, accepted, confirmed)
+        scores[rows, columns] = accepted[rows, columns] = confirmed[rows, columns] = values
 
-        suppressed = (accepted & self.is_library_label).any(axis=1, keepdims=True) & self._is_fallback & ~confirmed
+        if self._groups:
+            self._apply_groups(scores, accepted, confirmed, thresholds)
+        if self._raises_parents:
+            raised = self.hierarchy.raise_parents(scores)
+            is_parent_accepted = (raised > scores) & (raised >= thresholds)
+            scores, accepted = raised, self.hierarchy.raise_parents(accepted | is_parent_accepted)
+        scores[rows, columns] = accepted[rows, columns] = values
+
+        has_library_label = (accepted & self.is_library_label).any(axis=1, keepdims=True) & suppress_fallbacks
+        suppressed = (has_library_label & self._is_fallback | self._is_duplicate) & ~confirmed
         return LabelDecisions(scores, accepted & ~suppressed, suppressed)
 
-    def _get_descendants(self, kind: LabelKind, branch: str) -> list[int]:
-        return self._descendants.get((kind, fold_text(branch)), [])
+    @cached_property
+    def _precision_table(self) -> PrecisionTable:
+        return PrecisionTable.measure(self.model, self.model.load_held_out())
 
-    def _build_exclusions(self) -> BoolArray:
-        """A square matrix over `_exclusive_columns`. A label never excludes its own ancestor or descendant."""
-        indices = {column: index for index, column in enumerate(self._exclusive_columns.tolist())}
-        exclusions = np.zeros((len(indices), len(indices)), dtype=bool)
-        for column, index in indices.items():
-            card = self.cards[column]
-            excluded = (self.get_column(card.kind, name) for name in card.excludes)
-            exclusions[index, [indices[other] for other in excluded if other in indices]] = True
-        for column, descendants in self._parents:
-            if column in indices:
-                related = [indices[other] for other in descendants if other in indices]
-                exclusions[indices[column], related] = exclusions[related, indices[column]] = False
-        return exclusions
+    @staticmethod
+    def _is_trained(card: LabelCard) -> bool:
+        return card.learned
+
+    def _map_card(self, column: int, card: LabelCard) -> Label | None:
+        """The current label of a model's column, or `None` if it is not served."""
+        if (label := self._mapping.rename(card.label, from_starter=card.origin == "starter")) is None:
+            return None
+        if (term := self.terms.find_term(label)) is None:
+            return None if self.is_closed else label
+        # A term is scored by its own meaning, not as the starter's word, unless the user merged that word into it.
+        is_kept = self._is_trained(card) or self._mapping.is_merged(card.label)
+        return self.terms.get_label(term) if is_kept else None
+
+    def _merge_cards(self, labels: Sequence[Label | None]) -> tuple[list[LabelCard], list[list[int]]]:
+        """The cards for the current `labels` of `model_labels`, and for each the columns that it merges, best first."""
+        old_cards = self.model_labels
+        if not self._mapping:
+            return old_cards, [[column] for column in range(len(old_cards))]
+        sources: dict[LabelKey, list[int]] = defaultdict(list)
+        for column, label in enumerate(labels):
+            if label is not None:
+                sources[label.key].append(column)
+
+        def rename_all(kind: LabelKind, names: Sequence[str], own_name: str) -> list[str]:
+            renamed = (labels[column] for name in names if (column := self.model.get_column(kind, name)) is not None)
+            return list(dict.fromkeys(label.name for label in renamed if label and label.name != own_name))
+
+        cards = []
+        for columns in sources.values():
+            columns.sort(key=lambda column: (not old_cards[column].learned, -old_cards[column].count))
+            card, label = old_cards[columns[0]], labels[columns[0]]
+            assert label is not None
+            term = self.terms.find_term(label)
+            fields = {
+                "kind": label.kind,
+                "name": label.name,
+                "path": label.path,
+                "count": sum(old_cards[column].count for column in columns),
+                "threshold": card.threshold if term is None or term.threshold is None else term.threshold,
+                "related": card.related and rename_all(card.kind, card.related, label.name),
+                "excludes": card.excludes and rename_all(card.kind, card.excludes, label.name),
+            }
+            is_unchanged = all(getattr(card, name) == value for name, value in fields.items())
+            cards.append(card if is_unchanged else card.model_copy(update=fields))
+        return cards, list(sources.values())
+
+    def _build_groups(self) -> list[LabelGroup]:
+        """The user's groups, and each set that training found to be exclusive, unless the user's overlap it."""
+        by_name: dict[str, list[int]] = defaultdict(list)
+        by_members: dict[frozenset[int | None], list[int]] = defaultdict(list)
+        for column, (card, term) in enumerate(zip(self.cards, self.card_terms, strict=True)):
+            if term and term.group:
+                by_name[fold_text(term.group)].append(column)
+            elif card.excludes:
+                members = frozenset([column, *(self.get_column(card.kind, name) for name in card.excludes)])
+                by_members[members].append(column)
+        weights = np.zeros(len(self.model_labels), dtype=np.float32)
+        if by_name:
+            ensemble_weights = get_ensemble_weights(self.model)
+            weights[: len(ensemble_weights)] = ensemble_weights
+        groups = [(columns, float(weights[self._first_columns[columns]].mean())) for columns in by_name.values()]
+        groups += [(columns, 1.0) for members, columns in by_members.items() if len(members) == len(columns)]
+        return [group for columns, weight in groups if len((group := self._create_group(columns, weight)).columns)]
+
+    def _create_group(self, columns: Iterable[int], joint_weight: float) -> LabelGroup:
+        """A member that is an ancestor of another is left out, because it applies whenever that one does."""
+        descendants = {column: self.hierarchy.get_descendants(self.cards[column].label) for column in columns}
+        members = [column for column, below in descendants.items() if descendants.keys().isdisjoint(below)]
+        subtrees = [(index, descendants[column]) for index, column in enumerate(members) if descendants[column]]
+        return LabelGroup(np.array(members, dtype=np.intp), subtrees, joint_weight)
+
+    def _apply_groups(
+        self, scores: FloatArray, accepted: BoolArray, confirmed: BoolArray, thresholds: FloatArray
+    ) -> None:
+        """Share each group's scores, accept only its best member, and limit each member's descendants likewise."""
+        raised_scores, raised_accepted = self.hierarchy.raise_parents(scores), self.hierarchy.raise_parents(accepted)
+        for group in self._groups:
+            columns = group.columns
+            before, is_confirmed = raised_scores[:, columns], confirmed[:, columns]
+            shares = group.share_scores(before, is_confirmed)
+            # A merge or a descendant can accept a label below its threshold.
+            passes = (shares >= thresholds[..., columns]) | (raised_accepted[:, columns] & (shares >= before))
+            best = np.where(passes, shares, 0).argmax(axis=1, keepdims=True)
+            winners = is_confirmed | (passes & (shares > 0) & (np.arange(len(columns)) == best))
+            scores[:, columns], accepted[:, columns] = shares, winners
+            for index, below in group.subtrees:
+                scores[:, below] = np.minimum(scores[:, below], shares[:, [index]])
+                accepted[:, below] &= winners[:, [index]]
+
+    def _find_duplicates(self) -> BoolArray:
+        """Mark the starter labels that name a library label: as the other kind, a plural, or a synonym of its term."""
+        is_duplicate = np.zeros(len(self.cards), dtype=bool)
+        if (starter := self.model.starter) is None:
+            return is_duplicate
+        for card, term in zip(self.cards, self.card_terms, strict=True):
+            for name in (card.label.leaf, *(term.synonyms if term else ())) if card.learned else ():
+                for spelling in {name, name.replace("_", " ").replace("-", " ")}:
+                    if (word := starter.get_column(spelling)) is not None:
+                        is_duplicate[self._columns.get(starter.labels[word].key, [])] = True
+        return is_duplicate & ~self.is_library_label
 
     def _merge_columns[Values: (FloatArray, BoolArray)](self, values: Values) -> Values:
         """Copy (images, model labels) to (images, served labels). A merged label takes its sources' maximum."""
-        merged = values.take(self._first_columns, axis=1) if self._is_renumbered else values.copy()
+        merged = values.take(self._first_columns, axis=1) if self._mapping else values.copy()
         for column, sources in self._merges:
             merged[:, column] = values[:, sources].max(axis=1)
         return merged
@@ -184,28 +305,15 @@ class ServedVocabulary:
             if column is not None:
                 explicit[column] = explicit.get(column, True) and is_accepted
                 label = self.cards[column].label if self.cards[column].path else label
-            # Feedback defaults to the kind `tag`, also for a concept's name.
-            if (column is None or not self.is_library_label[column]) and (
-                other := self.find_column(label.name)
-            ) is not None:
+            # Stored feedback can have the kind `tag` for a concept's name.
+            is_library_label = column is not None and self.is_library_label[column]
+            if not is_library_label and (other := self.find_column(label.name)) is not None:
                 other_kind[other] = is_accepted
             if is_accepted:
-                ancestors = (self.get_column(label.kind, branch) for branch in _list_branches(label))
-                accepted_ancestors |= {ancestor: True for ancestor in ancestors if ancestor is not None}
+                accepted_ancestors |= dict.fromkeys(self.hierarchy.get_ancestors(label), True)
             else:
-                descendants = self._get_descendants(label.kind, label.full_name)
-                rejected_descendants |= dict.fromkeys(descendants, False)
+                rejected_descendants |= dict.fromkeys(self.hierarchy.get_descendants(label), False)
         return rejected_descendants | accepted_ancestors | other_kind | explicit
-
-    def _apply_exclusions(self, scores: FloatArray, accepted: BoolArray, confirmed: BoolArray) -> None:
-        """Of mutually exclusive concepts, keep in `accepted` those that feedback confirmed, or else the best."""
-        columns = self._exclusive_columns
-        candidates = accepted[:, columns]
-        for row in np.flatnonzero((candidates @ self._exclusions & candidates).any(axis=1)):
-            kept = confirmed[row, columns]
-            for index in np.argsort(-scores[row, columns], kind="stable"):
-                kept[index] |= candidates[row, index] and not self._exclusions[kept, index].any()
-            accepted[row, columns] = kept
 
 
 class VocabularyCache:
@@ -216,47 +324,18 @@ class VocabularyCache:
         self._cached: tuple[LabelMapping, ServedVocabulary] | None = None
 
     def get(self) -> ServedVocabulary:
-        """The vocabulary as of now. It is the same object until a label is renamed, merged or deleted."""
+        """The vocabulary as of now. It is the same object, in every cache of the model, until an edit changes it."""
         mapping, cached = self._repository.get_label_mapping(self._model.version), self._cached
         if cached is None or cached[0] is not mapping:
-
-            def rename(card: LabelCard) -> Label | None:
-                return mapping.apply(card.label, from_starter=card.origin == "starter")
-
-            cached = self._cached = mapping, ServedVocabulary(self._model, rename if mapping else None)
+            with _building_lock:
+                if (vocabulary := _built_vocabularies.get(key := (id(self._model), id(mapping)))) is None:
+                    library = self._repository.library if mapping.terms else None
+                    vocabulary = _built_vocabularies[key] = ServedVocabulary(self._model, mapping, library)
+                    if cached:
+                        vocabulary.term_scorer.keep_texts(cached[1].term_scorer)
+            cached = self._cached = mapping, vocabulary
         return cached[1]
 
 
-def _list_branches(label: Label) -> list[str]:
-    """The full names of a label's ancestors: `a` and `a|b` for `a|b|c`."""
-    return [LEVEL_SEPARATOR.join(label.path[:depth]) for depth in range(1, len(label.path))]
-
-
-def _rename_cards(model: Model, rename: LabelRenamer | None) -> tuple[list[LabelCard], list[list[int]]]:
-    """The cards under their current names, and for each one the model's columns that it merges."""
-    if rename is None:
-        return list(model.labels), [[column] for column in range(len(model.labels))]
-    labels = [rename(card) for card in model.labels]
-    groups: dict[LabelKey, list[int]] = defaultdict(list)
-    for column, label in enumerate(labels):
-        if label is not None:
-            groups[label.key].append(column)
-
-    def rename_all(kind: LabelKind, names: Sequence[str], own_name: str) -> list[str]:
-        renamed = (labels[column] for name in names if (column := model.get_column(kind, name)) is not None)
-        return list(dict.fromkeys(label.name for label in renamed if label and label.name != own_name))
-
-    cards = []
-    for columns in groups.values():
-        primary = max(columns, key=lambda column: (model.labels[column].learned, model.labels[column].count))
-        card, label = model.labels[primary], labels[primary]
-        assert label is not None
-        update = {
-            "name": label.name,
-            "path": label.path,
-            "count": sum(model.labels[column].count for column in columns),
-            "related": rename_all(card.kind, card.related, label.name),
-            "excludes": rename_all(card.kind, card.excludes, label.name),
-        }
-        cards.append(card.model_copy(update=update))
-    return cards, list(groups.values())
+def _create_term_card(label: Label) -> LabelCard:
+    return LabelCard(kind=label.kind, name=label.name, path=label.path, threshold=STARTER_THRESHOLD)

@@ -7,9 +7,9 @@ from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
-from tagloom.annotation.table import escape_formula
 from tagloom.annotation.vocabulary import ServedVocabulary
 from tagloom.atomic_io import compute_checksum, create_private_directory, stage_file, write_atomically
+from tagloom.connectors.tables.cells import format_text_cell
 from tagloom.curation.schemas import LabelSummary
 from tagloom.labels import LEVEL_SEPARATOR, Label, LabelKind, escape_unstorable
 from tagloom.library import Edit, Library, StoredOriginal
@@ -83,7 +83,7 @@ def export_labels(library: Library, path: Path, progress: ProgressCallback = ign
                 cells = [
                     _format_cell(labels, kind) for labels in (entry.labels, rejected) for kind in ("tag", "concept")
                 ]
-                writer.writerow([escape_formula(image_path), escape_formula(entry.id), *cells])
+                writer.writerow([format_text_cell(image_path), format_text_cell(entry.id), *cells])
                 image_count += 1
     return ExportCounts(image_count, thumbnail_count, thumbnail_directory)
 

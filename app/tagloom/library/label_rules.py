@@ -163,6 +163,10 @@ class LabelMapping:
         renamed = self.rename(label, from_starter=from_starter)
         return renamed and self.terms.resolve_label(renamed)
 
+    def is_merged(self, label: Label) -> bool:
+        """Return whether a user has merged `label`, which has revision 0, into another."""
+        return any(rule.is_merge and rule.apply(label) is not label for rule in self.rules.active)
+
     def rename(self, label: Label, *, from_starter: bool = False) -> Label | None:
         """Like `apply`, without the lookup among the terms."""
         if from_starter:

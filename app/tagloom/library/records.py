@@ -158,6 +158,8 @@ class ImageFilter:
     """Exclusive."""
     ids: Sequence[str] = ()
     """If not empty, the only ids that can match."""
+    kind: LabelKind | None = None
+    """If given, `with_tags` and `without_tags` name only labels of this kind."""
 
     def __bool__(self) -> bool:
         times = self.taken_after, self.taken_before, self.added_after, self.added_before
