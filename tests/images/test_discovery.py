@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tagloom.images import DiscoveryReport, escape_path, find_images, find_photos
+from tagloom.images.exclusions import IgnorePatterns, get_exclusion_reason
 from tests.support.sample_files import make_image, save_to_bytes
 
 
@@ -126,3 +127,55 @@ def test_a_darktable_duplicate_is_a_sidecar_unless_a_photo_has_its_name(tmp_path
     write_files("a.jpg", "a.jpg.xmp", "a_01.jpg.xmp", "a_02.jpg", "a_02.jpg.xmp", "a_03.png.xmp")
     sidecars = {photo.path.name: [path.name for path in photo.find_sidecars(".xmp")] for photo in find_photos(tmp_path)}
     assert sidecars == {"a.jpg": ["a.jpg.xmp", "a_01.jpg.xmp"], "a_02.jpg": ["a_02.jpg.xmp"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("@Recently-Snapshot/GMT+01_2026-01-01_0000/a.jpg", "snapshot directory"),
+        ("2024/~snapshot/hourly.0/a.jpg", "snapshot directory"),
+        ("@GMT-2026.01.01-00.00.00/a.jpg", "snapshot directory"),
+        ("Network Recycle Bin/a.jpg", "thumbnail or recycle directory"),
+        ("a.jpg.download/a.jpg", "partial download"),
+        *(
+            (f"a.jpg{ending}", "partial download")
+            for ending in (".crdownload", ".1a.partial", ".!sync", "_exiftool_tmp")
+        ),
+    ],
+)
+def test_snapshots_and_partial_downloads_are_left_out(tmp_path, write_files, name, reason):
+    write_files(name, "snapshot/download.jpg")
+    skipped = DiscoveryReport()
+    assert [path.name for path in find_images(tmp_path, skipped=skipped)] == ["download.jpg"]
+    assert (skipped.counts, get_exclusion_reason(name)) == ({reason: 1}, reason)
+
+
+def test_a_nomedia_directory_is_scanned_only_if_it_is_named(tmp_path, write_files):
+    write_files("private/.nomedia", "private/2024/a.jpg")
+    assert (list_images(tmp_path), list_images(tmp_path / "private")) == ([], ["2024/a.jpg"])
+    assert len(list(find_photos(tmp_path, enter_libraries=True))) == 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("exports", ["a", "b"]),
+        ("/Exports/", ["b"]),
+        ("./2024\\exports", ["a"]),
+        ("**/exports/**", ["a", "b"]),
+        ("2024/*", ["a", "c"]),
+        ("*.PNG", ["c"]),
+        ("[old] cafe\N{COMBINING ACUTE ACCENT}", ["d"]),
+        ("port", []),
+    ],
+)
+def test_ignore_patterns(tmp_path, write_files, pattern, expected):
+    write_files("2024/exports/a.jpg", "Exports/b.jpg", "2024/c.png", "[old] café/d.jpg")
+    stems = {photo.path.stem for photo in find_photos(tmp_path, ignore=IgnorePatterns([pattern]))}
+    assert sorted(set("abcd") - stems) == expected
+
+
+def test_an_ignored_raw_file_keeps_its_sidecar(tmp_path, write_files):
+    write_files("a.cr2", "a.jpg", "a.xmp")
+    (photo,) = find_photos(tmp_path, ignore=IgnorePatterns(["*.cr2"]))
+    assert (photo.raw, photo.find_sidecars(".xmp"), photo.owns_short_sidecar) == (None, [], False)

@@ -39,6 +39,8 @@ def decode_image(
 ) -> Image.Image:
     """Return the first frame as an RGB image with no metadata: upright, in sRGB, and composited on white.
 
+    Transparency around content that is itself white becomes dark gray instead.
+
     `source` is a path, bytes, a seekable stream or a Pillow image. The image is halved for as long as its short
     side keeps at least `short_side` pixels. Raises `NotAnImageError` for an unsupported format, `TooLargeError`
     past a limit, and `ImageError` for a file that is unreadable, truncated or damaged.

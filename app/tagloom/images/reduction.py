@@ -18,6 +18,14 @@ _MAX_LONG_SIDE = 4096
 _BAND_PIXELS = 2**18
 _RANGE_SAMPLE_SIDE = 256
 _OPAQUE_MODES = {"L", "RGB", "CMYK", "LAB"}
+_ALPHA_KEY = "tagloom_alpha"
+"""In the `info` of a band that was composited on white: the alpha channel that it had."""
+_MAX_WHITE_DISTANCE, _MIN_WHITE_SHARE = 32, 0.8
+"""Content is white if this share of it, weighted by opacity, is within this distance of 255 in every channel."""
+_MAX_MEAN_OPACITY = 0.9
+"""Above this, transparency is only a margin, as around the screenshot of a white page."""
+_DARK_BACKGROUND = 80
+"""Not black, so that dark details of white content stay visible too."""
 
 type SampleArray = NDArray[Any]
 """Samples of any numeric type, shape (row_count, width, channel_count)."""
@@ -40,13 +48,29 @@ def reduce_bands(size: tuple[int, int], read_band: Callable[[int, int], Image.Im
     width, height = size
     factors = _, y_factor = _get_reduction_factors(size, short_side)
     row_count = y_factor * max(1, _BAND_PIXELS // (width * y_factor))
-    bands = [read_band(top, min(top + row_count, height)).reduce(factors) for top in range(0, height, row_count)]
-    if len(bands) == 1:
-        return bands[0]
-    reduced = Image.new(bands[0].mode, (bands[0].width, -(-height // y_factor)))
-    for index, band in enumerate(bands):
-        reduced.paste(band, (0, index * row_count // y_factor))
-    return reduced
+    reduced = opacity = None
+    for top in range(0, height, row_count):
+        band = read_band(top, min(top + row_count, height))
+        if reduced is None:
+            reduced = Image.new(band.mode, (-(-width // factors[0]), -(-height // y_factor)))
+        if (alpha := band.info.pop(_ALPHA_KEY, None)) is not None:
+            opacity = opacity or Image.new("L", reduced.size, 255)
+            opacity.paste(alpha.reduce(factors), (0, top // y_factor))
+        reduced.paste(band.reduce(factors), (0, top // y_factor))
+    assert reduced is not None
+    return _reveal_white_content(reduced, opacity) if opacity and reduced.mode in {"L", "RGB"} else reduced
+
+
+def _reveal_white_content(on_white: Image.Image, opacity: Image.Image) -> Image.Image:
+    """Return `on_white` with a dark background if its content is white, as a logo made for dark pages is."""
+    alpha = np.asarray(opacity, dtype=np.float32) / 255
+    pixels = np.atleast_3d(np.asarray(on_white))
+    is_white = 255 - pixels.min(axis=2) <= _MAX_WHITE_DISTANCE * alpha + 1
+    if alpha.mean() > _MAX_MEAN_OPACITY or alpha[is_white].sum() <= _MIN_WHITE_SHARE * alpha.sum():
+        return on_white
+    # Compositing is linear, so the background can be replaced after averaging.
+    on_dark = pixels - (255 - _DARK_BACKGROUND) * (1 - alpha[..., None])
+    return Image.frombytes(on_white.mode, on_white.size, (on_dark + 0.5).clip(0, 255).astype(np.uint8).data)
 
 
 def reduce_image(image: Image.Image, short_side: int) -> Image.Image:
@@ -70,6 +94,7 @@ def composite_on_white(image: Image.Image) -> Image.Image:
         foreground = image.convert("LA" if is_gray else "RGBA")
         background = Image.new("L" if is_gray else "RGB", image.size, "white")
         background.paste(foreground, mask=foreground)
+        background.info[_ALPHA_KEY] = foreground.getchannel("A")
         return background
     return image if image.mode in _OPAQUE_MODES else image.convert("L" if is_gray else "RGB")
 
@@ -94,11 +119,13 @@ class SampleLayout:
         channel_count = Image.getmodebands(self.mode)
         colors = self._quantize(samples[..., :channel_count], self.value_range, is_linear=self.is_linear)
         white = np.array({"CMYK": (0, 0, 0, 0), "LAB": (255, 128, 128)}.get(self.mode, 255), dtype=np.uint8)
+        opacity = None
         if self.transparent_value is not None:
             colors = np.where(samples == self.transparent_value, white, colors)
+            opacity = np.where(samples[..., 0] == self.transparent_value, np.uint8(0), np.uint8(255))
         if self.alpha_index is not None:
-            alpha_range = (0, max(self.value_range))
-            alpha = self._quantize(samples[..., self.alpha_index, None], alpha_range) / np.float32(255)
+            opacity = self._quantize(samples[..., self.alpha_index], (0, max(self.value_range)))
+            alpha = opacity[..., None] / np.float32(255)
             blended: SampleArray
             if self.matte == "white":
                 # No change for correctly matted colours; in other files, the hidden pixels still become white.
@@ -108,7 +135,10 @@ class SampleLayout:
             colors = (blended + 0.5).clip(0, 255).astype(np.uint8)
         if self.mode == "LAB":
             colors = colors ^ np.array((0, 128, 128), dtype=np.uint8)  # Pillow's raw LAB is signed.
-        return Image.frombytes(self.mode, (samples.shape[1], samples.shape[0]), np.ascontiguousarray(colors).data)
+        image = Image.frombytes(self.mode, (samples.shape[1], samples.shape[0]), np.ascontiguousarray(colors).data)
+        if opacity is not None:
+            image.info[_ALPHA_KEY] = Image.fromarray(opacity)
+        return image
 
     def _quantize(
         self, values: SampleArray, value_range: tuple[float, float], *, is_linear: bool = False
