@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.files.format_1 import compute_sample_checksum
 from tagloom.connectors.files.keywords import PhotoKeywords
-from tagloom.connectors.files.provenance import ProvenanceIndex, compute_legacy_checksum
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.images import find_photos
 from tagloom.repository import ModelRepository
-from tagloom.writing.runner import undo_photos
-from tests.sidecars.album import read_tree, run_command
+from tests.sidecars.album import read_tree, run_command, undo_directory
 from tests.sidecars.photo_tools import Metadata, read_view
 
 SAMPLE = Path(__file__).parent / "1-sidecars"
@@ -46,7 +46,7 @@ def test_training_learns_only_the_users_keywords_and_undo_removes_the_rest(tmp_p
     with closing(sqlite3.connect(root / "model/library.sqlite")) as connection, connection:
         for path, note in connection.execute("SELECT path, note FROM written").fetchall():
             image = root / "photos" / Path(path.decode()).name
-            assert compute_legacy_checksum(image) == json.loads(note)["fingerprint"]
+            assert compute_sample_checksum(image) == json.loads(note)["fingerprint"]
             new_path = tmp_path / "old" / image.name if state == "moved" else image
             connection.execute("UPDATE written SET path = ? WHERE path = ?", [bytes(new_path), path])
     for sidecar in (root / "photos").glob("*.xmp"):
@@ -55,7 +55,7 @@ def test_training_learns_only_the_users_keywords_and_undo_removes_the_rest(tmp_p
     expected = KEYWORDS | {"user": {name: sorted(names) for name, names in KEYWORDS["user"].items()}}
 
     assert read_keywords(root) == expected
-    results = list(undo_photos(find_photos(root / "photos"), root / "model"))
+    results = undo_directory(root / "photos", root / "model")
     assert [(result.error, result.notes) for result in results] == [(None, [])] * 24
     assert [path.name for path in (root / "photos").glob("*.xmp")] == ["0020.jpg.xmp"]
     assert re.findall("<rdf:li>(.*?)<", (root / "photos/0020.jpg.xmp").read_text(encoding="utf-8")) == ["Anna"]

@@ -7,12 +7,34 @@ import pytest
 from tagloom.cli import main
 from tagloom.connectors.files.keywords import PhotoKeywords
 from tagloom.connectors.files.provenance import ProvenanceIndex
-from tagloom.connectors.files.target import SidecarWriter
+from tagloom.connectors.files.target import FilesTarget
+from tagloom.connectors.target import TargetOptions
 from tagloom.images import find_photos
 from tagloom.metadata.fields import KeywordSet, split_levels
 from tagloom.metadata.xmp import HIERARCHY, SUBJECT, TAGS_LIST, XmpDocument
-from tagloom.writing.runner import undo_photos
+from tagloom.repository import ModelRepository
+from tagloom.writing.diff import compute_change
+from tagloom.writing.runner import undo_labels
 from tests.support.sample_files import make_image, make_xmp
+
+
+def change_labels(image, repository, labels, rejected, *, reset=False, **options):
+    """Add `labels` to one photo and take back `rejected`, as the runner does with a model's. Return the outcome."""
+    with FilesTarget([image], repository, TargetOptions(**options)) as target:
+        (item,) = target.list_items()
+        (state,) = target.read_tags([item])
+        plan = target.plan_change(item, state, compute_change(state, (state.written | labels) - rejected, reset=reset))
+        (outcome,) = [plan] if plan.error else target.apply_plans([plan])
+    outcome.withheld = state.removed
+    return outcome
+
+
+def undo_directory(directory, model_directory, **options):
+    with (
+        ModelRepository.open(model_directory) as repository,
+        FilesTarget([directory], repository, TargetOptions(is_undo=True, **options)) as target,
+    ):
+        return list(undo_labels(target, repository))
 
 
 def run_command(*arguments):
@@ -43,14 +65,12 @@ class Album:
 
     def write_labels(self, *labels, rejected=(), image=None, error=None, **options):
         labels, rejected = (KeywordSet(map(split_levels, names)) for names in (labels, rejected))
-        with SidecarWriter(self.repository, **options) as writer:
-            writer.check_library()
-            result = writer.write(writer.read_keywords(*find_photos(image or self.image)), labels, rejected)
+        result = change_labels(image or self.image, self.repository, labels, rejected, **options)
         assert re.search(error, result.error) if error else result.error is None, result.error
         return result
 
-    def undo_labels(self, model_directory=None):
-        results = list(undo_photos(find_photos(self.directory), model_directory or self.repository.path))
+    def undo_labels(self, model_directory=None, **options):
+        results = undo_directory(self.directory, model_directory or self.repository.path, **options)
         assert [result.error for result in results] == [None] * len(results), results[0].error
         return results
 

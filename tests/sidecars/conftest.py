@@ -20,6 +20,7 @@ def isolate_user_directories(tmp_path, monkeypatch):
 def album(tmp_path):
     (tmp_path / "photos").mkdir()
     with ModelRepository.open(tmp_path / "model", create=True) as repository:
+        assert repository.library.count_images() == 0  # The runner creates the library before it writes.
         yield Album(tmp_path / "photos", repository)
 
 

@@ -67,8 +67,7 @@ def test_write_adds_true_labels_once_without_decoding_and_undo_leaves_no_trace(p
     assert run_command("write", photos, "--model", model, "--dry-run") == 0
     planned = capsys.readouterr()
     assert read_tree(photos) == tree
-    assert re.search(r"With a precision of at least 0.8 .*\w \(0\.\d\d to ", planned.err)
-    assert re.search(r"Withheld. The precision is below 0.8 .*to print \(0\.\d\d to ", planned.err)
+    assert re.search(r"the precision reaches 0.8 .*\w \(0\.\d\d\)", planned.err)
 
     assert run_command("write", photos, "--model", model) == 0
     assert capsys.readouterr().out == planned.out

@@ -96,7 +96,7 @@ def test_darktable_imports_everything_and_undo_removes_every_label(album, exifto
         assert imported[image.name] == expected[image.name] | {"tags": tags}
         assert b"Exiv2" in image.with_suffix(".jpg.xmp").read_bytes()
         assert album.get_learned(image) == album.get_learned(control / image.name)
-        assert not album.write_labels(*LABELS, image=image, tool="darktable").changes
+        assert not album.write_labels(*LABELS, image=image, tool="darktable").edits
 
     album.undo_labels()
     for image in images:

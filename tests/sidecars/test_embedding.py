@@ -26,7 +26,7 @@ def test_embedding_only_adds_and_undo_restores_the_bytes(album):
     assert get_embedded(album) == {"Anna", "Wedding", "sea", "Places|Rome"}
     assert set(read_view(album.image, "immich")[0]) == {"stale", "sea", "Places|Rome"}
     assert album.get_learned() == {"stale"}
-    assert album.write_labels("sea", "Places|Rome", tool="lightroom", embed=True).changes == []
+    assert album.write_labels("sea", "Places|Rome", tool="lightroom", embed=True).edits == []
     album.undo_labels()
     assert read_tree(album.directory) == tree
 
@@ -70,8 +70,8 @@ def test_extended_xmp_is_kept(album, exiftool):
 
 def test_a_proprietary_raw_file_gets_a_sidecar(album):
     (album.directory / "a.cr2").write_bytes(raw := make_dng(make_image(24, 24), None))
-    changes = album.write_labels("sea", tool="lightroom", embed=True).changes
-    assert [change.path.name for change in changes] == ["a.jpg", "a.xmp"]
+    changes = album.write_labels("sea", tool="lightroom", embed=True).edits
+    assert [change.file.path.name for change in changes] == ["a.jpg", "a.xmp"]
     assert (album.directory / "a.cr2").read_bytes() == raw
 
 

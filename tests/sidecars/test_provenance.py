@@ -12,8 +12,7 @@ from tagloom.connectors.files.keywords import PhotoKeywords, iter_written_labels
 from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.images import compute_photo_identity, find_photos
 from tagloom.repository import ModelRepository
-from tagloom.writing.runner import undo_photos
-from tests.sidecars.album import join_levels, read_tree
+from tests.sidecars.album import join_levels, read_tree, undo_directory
 from tests.support.sample_files import make_image, make_xmp
 
 
@@ -22,19 +21,20 @@ def wait_for_clock_tick():
     time.sleep(0.02)
 
 
-def test_undo_restores_the_directory_and_the_library(album):
+def test_undo_restores_the_directory_and_remembers_the_labels(album):
     before = read_tree(album.directory), album.image.stat().st_mtime_ns
     album.write_labels("sea", "Places|Rome", "OLD")
     assert album.get_stored() == {"old", "sea", "Places|Rome"}
     assert album.get_learned() == {"old"}
-    assert album.write_labels("sea", "Places|Rome", "OLD").changes == []
+    assert album.write_labels("sea", "Places|Rome", "OLD").edits == []
     album.undo_labels()
     assert (read_tree(album.directory), album.image.stat().st_mtime_ns) == before
-    assert album.repository.library.provenance.read_records() == {}
+    ((_, withdrawn),) = iter_written_labels(album.repository.library.provenance)
+    assert join_levels(withdrawn) == {"sea", "Places|Rome"}
 
 
 def test_no_sidecar_is_created_without_a_new_label(album):
-    assert album.write_labels().changes == album.write_labels("old").changes == []
+    assert album.write_labels().edits == album.write_labels("old").edits == []
     assert album.list_names() == ["a.jpg"]
 
 
@@ -175,7 +175,7 @@ def test_a_sidecar_left_by_another_photo_gets_this_photos_labels_and_keywords(al
     album.write_labels("sea", "red")
     album.embed_keywords("red", seed=1)
     assert album.get_learned() == {"red"}
-    album.write_labels("sky")
+    album.write_labels("sky", rejected=["sea", "red"])
     assert (album.get_stored(), album.get_learned()) == ({"red", "sky"}, {"red"})
 
 
@@ -290,7 +290,7 @@ def test_a_label_that_a_catalog_overwrites_counts_as_removed_only_the_second_tim
     album.write_labels("sea")
     save_from_catalog(album, "old")
     assert album.get_removed() == album.get_removed() == set()
-    assert album.write_labels("sea").changes
+    assert album.write_labels("sea").edits
     save_from_catalog(album, "old")
     assert album.get_removed() == {"sea"}
 
@@ -313,7 +313,7 @@ def test_a_later_label_that_a_catalog_never_read_is_not_removed(album):
 def test_undo_finds_the_library_that_wrote(album):
     album.sidecar.write_bytes(make_xmp(dc_subject=["mine"]))
     album.write_labels("sea")
-    list(undo_photos(find_photos(album.directory), None))
+    undo_directory(album.directory, None)
     album.replace_item("mine", "mine", "sea")
     assert album.get_learned() == {"mine", "sea"}
 
@@ -323,7 +323,7 @@ def test_undo_works_after_the_model_directory_has_gone(album, tmp_path):
     album.replace_item("sea")
     (tmp_path / "other").mkdir()
     album.sidecar.write_bytes(album.sidecar.read_bytes().replace(b"/model</", b"/other</"))
-    list(undo_photos(find_photos(album.directory), None))
+    undo_directory(album.directory, None)
     assert (album.list_names(), list((tmp_path / "other").iterdir())) == (["a.jpg"], [])
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from tagloom.connectors.files.provenance import ProvenanceMarker
+from tagloom.connectors.files.marker import ProvenanceMarker
 from tagloom.connectors.files.target import save_sidecar
 from tagloom.connectors.files.xmp_editor import XmpEditor
 from tagloom.errors import MetadataError
@@ -49,7 +49,7 @@ def test_each_tool_gets_the_sidecar_that_it_reads(album, others, tool, expected)
     for name in others:
         (album.directory / name).write_bytes(files.get(name, make_xmp(dc_subject=["mine"])))
     tree, learned = read_tree(album.directory), album.get_learned()
-    assert [change.path.name for change in album.write_labels("sea", tool=tool).changes] == expected
+    assert [change.file.path.name for change in album.write_labels("sea", tool=tool).edits] == expected
     assert all(album.get_stored(name) == learned | {"sea"} for name in expected)
     assert album.get_learned() == learned
     album.undo_labels()
@@ -106,15 +106,15 @@ def test_the_next_write_brings_copies_up_to_date_and_keeps_edits(album):
 def test_a_new_sidecar_follows_the_one_under_the_other_name(album, name, tool):
     original = album.directory / name
     original.write_bytes(make_xmp("<xmp:Rating>3</xmp:Rating>", dc_subject=["mine"]))
-    (change,) = album.write_labels("sea", tool=tool).changes
+    (change,) = album.write_labels("sea", tool=tool).edits
     assert [read_view(album.image, reader)[1] for reader in TOOLS] == [{"xmp:Rating": "3"}] * 3
     set_field(original, "xmp:Rating", "5")
     album.write_labels("sea", tool=tool)
-    assert get_field(change.path, "xmp:Rating") == ["5"]
+    assert get_field(change.file.path, "xmp:Rating") == ["5"]
     original.unlink()
     album.write_labels("sea", tool=tool)
     album.undo_labels()
-    assert (get_field(change.path, "xmp:Rating"), album.get_learned()) == (["5"], {"mine", "old"})
+    assert (get_field(change.file.path, "xmp:Rating"), album.get_learned()) == (["5"], {"mine", "old"})
 
 
 def test_a_sidecar_of_format_1_stops_hiding_the_rating(album):
@@ -223,7 +223,7 @@ def test_no_sidecar_is_created_for_a_photo_that_only_darktables_database_describ
     album.write_labels("sea", tool="darktable", error="write sidecar files")
     assert album.list_names() == ["a.jpg"]
     set_field(album.sidecar, "darktable:xmp_version", "5")
-    assert album.write_labels("sea", tool="darktable").changes
+    assert album.write_labels("sea", tool="darktable").edits
 
 
 def test_undo_removes_the_copies_that_digikam_made(album):

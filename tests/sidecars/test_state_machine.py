@@ -31,15 +31,17 @@ from PIL import Image
 from tagloom.annotation.tagger import Tagger
 from tagloom.connectors.files.keywords import PhotoKeywords
 from tagloom.connectors.files.provenance import ProvenanceIndex
+from tagloom.connectors.files.target import FilesTarget
+from tagloom.connectors.target import TargetOptions
 from tagloom.images import compute_photo_identity, find_photos
 from tagloom.repository import ModelRepository
 from tagloom.repository.transfer import create_backup
 from tagloom.writing.policy import WriteOptions, WritePolicy
-from tagloom.writing.runner import undo_photos, write_photos
+from tagloom.writing.runner import write_labels
 from tagloom_training.pipeline import train
 from tagloom_training.pipeline.run import Trainer
 from tests.sidecars import photo_tools as tools
-from tests.sidecars.album import read_tree, run_command
+from tests.sidecars.album import read_tree, run_command, undo_directory
 from tests.sidecars.photo_tools import FIELDS, HIERARCHY, KEYWORD_FIELDS, SUBJECT, TAGS_LIST, TOOLS, Metadata, get_leaf
 
 SEQUENCE_COUNT = int(os.environ.get("TAGLOOM_TEST_SEQUENCES", "20"))
@@ -157,11 +159,11 @@ class PhotoCollection(RuleBasedStateMachine):
         tagger = Tagger(self.repository)
         policy = WritePolicy(tagger, WriteOptions(min_precision=0))
         before = self.take_snapshot()
-        results = list(write_photos(find_photos(self.directory), tagger, policy, tool=tool, embed=embed))
+        results = self.run_write(policy, tool=tool, embed=embed)
         self.check_nothing_is_lost(before, results)
         for copy in self.copies:
-            (result,) = (result for result in results if result.photo.path == copy.path)
-            added = {keyword[-1] for change in result.changes for keyword in change.added}
+            (result,) = (result for result in results if result.item.photo.path == copy.path)
+            added = {keyword[-1] for change in result.edits for keyword in change.added}
             self.ever_written |= {(copy.identity, leaf) for leaf in added}
             feedback = self.feedback.get(copy.identity, {})
             blocked = copy.removed_labels | {leaf for leaf in feedback if not feedback[leaf]}
@@ -178,13 +180,13 @@ class PhotoCollection(RuleBasedStateMachine):
         tree = read_tree(self.directory)
         # Another encoding changes nothing here, but keeps the run from skipping the photos as up to date.
         encoding = None if embed_chance % 2 else "cp1252"
-        list(write_photos(find_photos(self.directory), tagger, policy, tool=tool, embed=embed, encoding=encoding))
+        (self.run_write(policy, tool=tool, embed=embed, encoding=encoding))
         assert read_tree(self.directory) == tree
 
     @rule(is_model_named=st.booleans())
     def undo_labels(self, is_model_named):
         before = self.take_snapshot()
-        results = list(undo_photos(find_photos(self.directory), self.model_directory if is_model_named else None))
+        results = undo_directory(self.directory, self.model_directory if is_model_named else None)
         self.check_nothing_is_lost(before, results)
         for copy in self.copies:
             assert not any(Metadata(path).has_marker() for path in copy.get_files())
@@ -390,6 +392,10 @@ class PhotoCollection(RuleBasedStateMachine):
             # The user's own sidecar overrides the keywords in the image.
             typed = {leaf for leaf, location in copy.typed.items() if location != "image" or not copy.has_user_sidecar}
             assert typed - copy.deleted - copy.ambiguous <= learned
+
+    def run_write(self, policy, **options):
+        with FilesTarget([self.directory], self.repository, TargetOptions(**options)) as target:
+            return list(write_labels(target, policy))
 
     def take_snapshot(self):
         return {

@@ -11,12 +11,15 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from tagloom.connectors.files.target import SidecarWriter
+from tagloom.connectors.files.keywords import PhotoKeywords
+from tagloom.connectors.files.target import FilesState, FilesTarget
+from tagloom.connectors.target import Outcome, TargetOptions
 from tagloom.errors import MetadataError, TagloomError
 from tagloom.images import Photo, compute_fingerprint, decode_image, make_thumbnail
 from tagloom.metadata.embedded import read_embedded_metadata
 from tagloom.metadata.fields import KeywordSet
 from tagloom.repository import ModelRepository
+from tagloom.writing.diff import compute_change
 from tests.support.sample_files import (
     add_iptc,
     make_box,
@@ -123,21 +126,30 @@ def check_image(data: bytes) -> None:
         raise AssertionError("the decoder gave no RGB image")
 
 
-def check_sidecar(data: bytes, photo: Photo, writer: SidecarWriter) -> None:
+def check_sidecar(data: bytes, photo: Photo, repository: ModelRepository) -> None:
     """Write labels to the sidecar `data` and undo that. Neither may change what training would learn."""
+
+    def change_labels(labels: KeywordSet) -> tuple[PhotoKeywords, Outcome]:
+        with FilesTarget([photo.path], repository, TargetOptions(is_undo=not labels)) as target:
+            (item,) = target.list_items()
+            (state,) = target.read_tags([item])
+            assert isinstance(state, FilesState)
+            plan = target.plan_change(item, state, compute_change(state, labels, reset=True))
+            return state.keywords, plan if plan.error else target.apply_plans([plan])[0]
+
     sidecar = photo.path.with_suffix(".xmp")
     sidecar.write_bytes(data)
-    original = writer.read_keywords(photo)
-    if error := writer.write(original, _LABELS, KeywordSet()).error:
+    original, outcome = change_labels(_LABELS)
+    if outcome.error:
         if sidecar.read_bytes() != data:
             raise AssertionError("a refused sidecar was changed")
-        raise MetadataError(error)
-    written = writer.read_keywords(photo)
-    if writer.write(written, _LABELS, KeywordSet()).changes or _LABELS - written.sidecars[0].keywords:
+        raise MetadataError(outcome.error)
+    written, outcome = change_labels(_LABELS)
+    if outcome.edits or _LABELS - written.sidecars[0].keywords:
         raise AssertionError("one write did not add every label")
-    if error := writer.undo(writer.read_keywords(photo)).error:
+    if error := change_labels(KeywordSet())[1].error:
         raise AssertionError(f"undo failed: {error}")
-    undone = writer.read_keywords(photo)
+    undone, _ = change_labels(KeywordSet())
     if not set(original.get_user_keywords()) == set(written.get_user_keywords()) == set(undone.get_user_keywords()):
         raise AssertionError("the user's keywords changed")
 
@@ -147,16 +159,13 @@ def run_mutations(count: int, seed: int, directory: Path) -> MutationReport:
     originals, report = make_original_files(), MutationReport()
     photo = Photo(directory / "photo.jpg", None, ("photo.jpg", "photo.xmp"))
     photo.path.write_bytes(add_iptc(originals["plain.jpg"], b"embedded"))
-    with (
-        ModelRepository.open(directory / "model", database_url="", create=True) as repository,
-        SidecarWriter(repository, reset=True) as writer,
-    ):
+    with ModelRepository.open(directory / "model", database_url="", create=True) as repository:
         for index, name in zip(range(count), cycle(originals), strict=False):
             is_sidecar = name.endswith(".xmp")
             data = mutate_bytes(originals[name], random.Random(f"{seed}:{index}"), is_markup=is_sidecar)
             start, outcome = time.process_time(), "answered"
             try:
-                check_sidecar(data, photo, writer) if is_sidecar else check_image(data)
+                check_sidecar(data, photo, repository) if is_sidecar else check_image(data)
             except TagloomError:
                 outcome = "refused"
             except Exception as error:

@@ -1,19 +1,23 @@
 """`tagloom write`: accepted labels into XMP sidecars, image files or Immich."""
 
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from tagloom.cli.options import ModelOption
 from tagloom.cli.terminal import print_result, print_warning, show_progress
 
+if TYPE_CHECKING:
+    from tagloom.connectors.target import AnyTarget, Outcome
+
 # Not `Path`, which would collapse the slashes of a URL.
 TargetsArgument = Annotated[
     list[str], typer.Argument(metavar="PATH", help="Image files, directories of them, or immich+https://HOST.")
 ]
 ToolOption = Annotated[
-    Literal["lightroom", "digikam", "darktable"] | None,
+    Literal["lightroom", "digikam", "darktable", "immich"] | None,
     typer.Option("--for", case_sensitive=False, help="Write the sidecars that this tool reads."),
 ]
 MinPrecisionOption = Annotated[
@@ -23,7 +27,7 @@ MinPrecisionOption = Annotated[
         metavar="P",
         min=0,
         max=1,
-        help="The required lower bound of a label's estimated precision. 0 admits every label.",
+        help="Write each label from the score at which its held-out precision reaches this.",
     ),
 ]
 MinScoreOption = Annotated[
@@ -34,13 +38,17 @@ TopKOption = Annotated[
     int | None, typer.Option("--top-k", metavar="K", min=1, help="The maximum number of tags, and of concepts.")
 ]
 IncludeOption = Annotated[
-    list[str] | None, typer.Option("--include", metavar="LABEL", help="Write only this label or branch. Repeatable.")
+    list[str] | None,
+    typer.Option("--include", metavar="LABEL", help="Add or take back only this label or branch. Repeatable."),
 ]
 ExcludeOption = Annotated[
     list[str] | None, typer.Option("--exclude", metavar="LABEL", help="Never write this label or branch. Repeatable.")
 ]
 EmbedOption = Annotated[
     bool, typer.Option("--embed", help="Write into the image files, except proprietary raw files. Needs ExifTool.")
+]
+IgnoreOption = Annotated[
+    list[str] | None, typer.Option("--ignore", metavar="PATTERN", help="Leave out the paths that match. Repeatable.")
 ]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print what would change, and change no photo.")]
 EncodingOption = Annotated[
@@ -61,58 +69,68 @@ def write(
     reset: Annotated[
         bool, typer.Option("--reset-removed", help="Forget which labels you removed, and write them again.")
     ] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Allow taking back most of the written labels.")] = False,
+    ignore: IgnoreOption = None,
     darktable_library: Annotated[
         Path | None, typer.Option(metavar="FILE", help="darktable's library.db, if it is not in its usual location.")
     ] = None,
     encoding: EncodingOption = None,
     dry_run: DryRunOption = False,
 ) -> None:
-    """Add accepted labels to XMP sidecars. Images are changed only with --embed."""
+    """Add accepted labels to XMP sidecars, and take back outdated ones. Images are changed only with --embed."""
     from tagloom.annotation.tagger import Tagger
+    from tagloom.connectors.files.target import FilesTarget
+    from tagloom.connectors.target import TargetOptions
     from tagloom.integrations.immich import is_immich_url
     from tagloom.metadata.text import validate_encoding
     from tagloom.repository import ModelRepository
     from tagloom.writing.policy import WriteOptions, WritePolicy
-    from tagloom.writing.report import RunReport
-    from tagloom.writing.runner import write_photos
+    from tagloom.writing.runner import write_labels
 
-    validate_encoding(encoding)
+    options = TargetOptions(tool, embed, validate_encoding(encoding), darktable_library, dry_run)
     paths = [Path(target) for target in targets if not is_immich_url(target)]
-    report = RunReport(print_result, print_warning, dry_run, tool)
-    photos = report.find_photos(paths)
-    with ModelRepository.open(model) as repository, show_progress() as progress:
+    with (
+        ModelRepository.open(model) as repository,
+        FilesTarget(paths, repository, options, ignore=ignore or ()) as files,
+        show_progress() as progress,
+    ):
         tagger = Tagger(repository, progress=progress, lazy=True)
         policy = WritePolicy(tagger, WriteOptions(min_precision, min_score, top_k, include or (), exclude or ()))
         print_warning(policy.format_summary())
-        results = write_photos(
-            photos,
-            tagger,
-            policy,
-            tool=tool,
-            embed=embed,
-            dry_run=dry_run,
-            reset=reset,
-            encoding=encoding,
-            darktable_library=darktable_library,
-        )
-        for done_count, result in enumerate(results if photos else (), start=1):
-            report.add(result)
-            progress("Writing", done_count, len(photos))
-        immich_failure_count = 0
         for url in filter(is_immich_url, targets):
             from tagloom.integrations.immich_tags import write_immich_tags
+            from tagloom.sidecars import policy as old
 
-            immich_failure_count += write_immich_tags(
+            old_policy = old.WritePolicy(
+                tagger, old.WriteOptions(min_precision, min_score, top_k, include or (), exclude or ())
+            )
+            if write_immich_tags(
                 url,
                 tagger,
-                policy,
+                old_policy,
                 dry_run=dry_run,
                 reset=reset,
                 progress=progress,
                 print_result=print_result,
                 print_warning=print_warning,
-            )
-    for line in report.format_summary() + report.format_next_steps() if paths else ():
+            ):
+                raise typer.Exit(1)
+        report_runs(
+            [files] if paths else [],
+            lambda target: write_labels(target, policy, reset=reset, prune=prune, progress=progress),
+        )
+
+
+def report_runs(targets: Sequence[AnyTarget], run: Callable[[AnyTarget], Iterable[Outcome]]) -> None:
+    """Print the outcomes of `run` on each of `targets`, and exit with 1 if any photo failed."""
+    from tagloom.writing.report import RunReport
+
+    report = RunReport(print_result, print_warning)
+    for target in targets:
+        for outcome in run(target):
+            report.add(outcome)
+    lines = report.format_summary(dry_run=any(target.options.dry_run for target in targets))
+    for line in lines + [line for target in targets for line in target.format_notes()]:
         print_warning(line)
-    if report.failure_count or immich_failure_count:
+    if report.failed_names:
         raise typer.Exit(1)

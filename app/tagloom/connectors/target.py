@@ -107,7 +107,7 @@ class Outcome:
         edits: What has changed. There may be some despite an `error`.
         notes: What else the user should know. A photo with notes is examined again by the next run.
         error: Why the photo could not be processed. The next run retries it.
-        withheld: The accepted labels that are not written because the user removed them. The runner sets it.
+        withheld: The labels that are not written because the user removed them. The runner sets it.
     """
 
     item: TargetItem
@@ -115,6 +115,14 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     withheld: KeywordSet = field(default_factory=KeywordSet)
+
+    @property
+    def added(self) -> KeywordSet:
+        return KeywordSet(*(edit.added for edit in self.edits))
+
+    @property
+    def removed(self) -> KeywordSet:
+        return KeywordSet(*(edit.removed for edit in self.edits))
 
 
 class Target[Item: TargetItem, State: TagState, Plan: Outcome](Protocol):

@@ -67,6 +67,9 @@ class KeywordSet:
     def __iter__(self) -> Iterator[Keyword]:
         return iter(self._spellings.values())
 
+    def __str__(self) -> str:
+        return ", ".join(map(LEVEL_SEPARATOR.join, self))
+
     def __len__(self) -> int:
         return len(self._spellings)
 

@@ -60,6 +60,7 @@ _LATITUDE, _LONGITUDE, _DATE_TAKEN = (
     for name in ("GPSLatitude", "GPSLongitude", "DateTimeOriginal")
 )
 _DATE_CREATED = XmpField("photoshop", "http://ns.adobe.com/photoshop/1.0/", "DateCreated", container=None)
+CAPTURE_TAGS = {field.tag for field in (_LATITUDE, _LONGITUDE, _DATE_TAKEN, _DATE_CREATED)}
 
 _CUSTOMARY_NAMESPACES = {"rdf": RDF.strip("{}"), "x": "adobe:ns:meta/", "xmp": "http://ns.adobe.com/xap/1.0/"} | {
     field.prefix: field.namespace

@@ -1,128 +1,95 @@
-"""What lets `write` skip work: stored features, the features of a dry run, and the photos that are up to date."""
+"""The photos that an earlier run left up to date, which the next run need not read."""
 
+import json
 import os
-import shutil
-from collections.abc import Sequence
-from concurrent.futures import Executor, Future
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
-from pathlib import Path
+from typing import NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
-
-from tagloom.annotation.tagger import PhotoInputs, Tagger
+from tagloom.annotation.tagger import PhotoInputs
 from tagloom.annotation.vocabulary import Feedback
-from tagloom.arrays import Features
-from tagloom.atomic_io import compute_checksum, create_private_directory, create_private_file
-from tagloom.connectors.files.target import PhotoResult, SidecarWriter
-from tagloom.errors import ImageError, TagloomError, TooLargeError
-from tagloom.images import Fingerprint, Photo
-from tagloom.images.files import get_file_stamp
-from tagloom.repository import ModelRepository
+from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.target import AnyTarget, Outcome, TargetItem
+from tagloom.library import Library
+from tagloom.metadata.fields import KeywordSet
+from tagloom.writing.policy import WritePolicy
 
-type Stamps = dict[str, str | None]
-"""File name -> a value that differs after any write to that file."""
-
-_COMPLETED_TARGET = "completed"
+_STORE_NAME = "completed"
 
 
-class PhotoLoader:
-    """Loads the inputs of scoring. What a dry run had to encode is cached until the next real run ends."""
+class CacheEntry(NamedTuple):
+    """The last write to one photo.
 
-    def __init__(self, tagger: Tagger, executor: Executor, *, dry_run: bool) -> None:
-        self._tagger, self._executor, self._dry_run = tagger, executor, dry_run
-        self._cache_directory = tagger.repository.cache_directory / "dry-run"
-        self._keys_checksum = compute_checksum(repr(sorted(tagger.extractor.keys.items())).encode())[:16]
-
-    def load_photos(self, photos: Sequence[Photo]) -> list[PhotoInputs | TagloomError]:
-        """Return the inputs of each photo, without capture metadata, or the error from reading it."""
-        pending = [self._start_loading(photo.path) for photo in photos]
-        results: list[PhotoInputs | TagloomError] = []
-        for item in pending:
-            try:
-                results.append(item.result() if isinstance(item, Future) else item)
-            except (ImageError, TooLargeError) as error:
-                results.append(error)
-        return results
-
-    def finish(self) -> None:
-        """Delete the cache after a real run."""
-        if not self._dry_run:
-            shutil.rmtree(self._cache_directory, ignore_errors=True)
-
-    def _start_loading(self, path: Path) -> PhotoInputs | TagloomError | Future[PhotoInputs]:
-        """Only encoding goes to another thread: lookups are shorter than the switch."""
-        repository = self._tagger.repository
-        try:
-            fingerprint = repository.identify(path)
-        except (ImageError, TooLargeError) as error:
-            return error
-        features = repository.find_features(fingerprint, self._tagger.extractor.keys)
-        inputs = PhotoInputs(
-            features or {}, fingerprint=fingerprint, feedback=repository.get_feedback(fingerprint.identity)
-        )
-        if features:
-            return inputs
-        return self._executor.submit(lambda: replace(inputs, features=self._encode(path, fingerprint)))
-
-    def _encode(self, path: Path, fingerprint: Fingerprint) -> Features:
-        cache_path = self._cache_directory / f"{fingerprint.identity}-{fingerprint.rendering}-{self._keys_checksum}"
-        with suppress(OSError, SafetensorError):
-            return load(cache_path.read_bytes())
-        features = self._tagger.extract_features(self._tagger.decode_image(path))
-        if self._dry_run:
-            with suppress(OSError):
-                create_private_directory(self._cache_directory)
-                create_private_file(cache_path).write_bytes(save(dict(features)))
-        return features
-
-
-class CompletedPhotos:
-    """The photos that an earlier run left up to date, each with a checksum of all that its result depended on.
-
-    Args:
-        repository: The model directory, whose library stores the checksums.
-        writer: The writer of this run.
-        options: The model and the options of this run.
-        dry_run: Whether to store nothing.
+    Attributes:
+        key: The photo's `TargetItem.key`.
+        identity: Its identity.
+        model_checksum: The `WritePolicy.model_checksum` of that write.
+        labels: The levels of each label that the photo then had.
+        checksum: Covers all that the outcome depended on. Empty if the outcome must be reported again.
     """
 
-    def __init__(self, repository: ModelRepository, writer: SidecarWriter, options: object, *, dry_run: bool) -> None:
-        self._repository, self._writer, self._dry_run = repository, writer, dry_run
-        self._options = repr((version("tagloom"), options))
-        self._stored = repository.library.provenance.read_records(_COMPLETED_TARGET) if repository.has_library else {}
-        self._changes: dict[str, str | None] = {}
+    key: str
+    identity: str
+    model_checksum: str
+    labels: list[list[str]]
+    checksum: str
 
-    def contains(self, photo: Photo) -> bool:
-        """Return whether writing `photo` is known to change and report nothing. No file is opened."""
-        if (entry := self._stored.get(_get_key(photo))) is None:
+
+class SkipCache:
+    """The entries of one target, which the library of the model of `policy` stores."""
+
+    def __init__(self, target: AnyTarget, policy: WritePolicy) -> None:
+        self._target, self._policy, self._repository = target, policy, policy.tagger.repository
+        options = target.options
+        self._settings = repr((version("tagloom"), policy.checksum, options.tool, options.embed, options.encoding))
+        entries = _read_entries(self._repository.library, f"{target.name}:") if self._repository.has_library else ()
+        self.entries = {entry.key: entry for entry in entries}
+        self._changes: dict[str, CacheEntry | None] = {}
+
+    def is_up_to_date(self, item: TargetItem) -> bool:
+        """Return whether writing `item` is known to change and report nothing."""
+        if (entry := self.entries.get(item.key)) is None:
             return False
-        identity = entry.partition(" ")[0]
-        return entry == self._make_entry(identity, get_stamps(photo), self._repository.get_feedback(identity))
+        feedback = self._repository.get_feedback(entry.identity)
+        return entry.checksum == self._compute_checksum(item, entry.identity, feedback)
 
-    def add(self, result: PhotoResult, inputs: PhotoInputs, stamps: Stamps) -> None:
-        """Note a photo that has just been written. `stamps` are those from before its files were read."""
-        if inputs.fingerprint and not (result.error or result.notes or result.withheld):
-            stamps = stamps | {change.path.name: get_file_stamp(change.path) for change in result.changes}
-            entry = self._make_entry(inputs.fingerprint.identity, stamps, inputs.feedback)
-            self._changes[_get_key(result.photo)] = entry
+    def add_outcome(self, outcome: Outcome, inputs: PhotoInputs, labels: KeywordSet) -> None:
+        """Note that a photo has just been given `labels`."""
+        if inputs.fingerprint and not (outcome.error or self._target.options.dry_run):
+            item, identity = outcome.item, inputs.fingerprint.identity
+            is_silent = not (outcome.notes or outcome.withheld)
+            checksum = self._compute_checksum(item, identity, inputs.feedback) if is_silent else ""
+            entry = CacheEntry(item.key, identity, self._policy.model_checksum, sorted(map(list, labels)), checksum)
+            if entry != self.entries.get(item.key):
+                self._changes[item.key] = entry
 
-    def save(self) -> None:
-        """Store the photos that were added."""
-        if not self._dry_run:
-            self._repository.library.provenance.save_records(self._changes, _COMPLETED_TARGET)
+    def save(self, items: Iterable[TargetItem]) -> None:
+        """Store the new entries. If there are any, drop those of photos that are not among `items` and are gone."""
+        if self._changes:
+            unlisted_keys = self.entries.keys() - {item.key for item in items}
+            self._changes |= {key: None for key in unlisted_keys if not self._target.has_item(key)}
+            save_entries(self._repository.library, self._target, self._changes)
 
-    def _make_entry(self, identity: str, stamps: Stamps, feedback: Feedback) -> str:
-        state = self._options, sorted(stamps.items()), sorted(feedback.items()), self._writer.get_record_texts(identity)
-        return f"{identity} {compute_checksum(ascii(state).encode())[:32]}"
-
-
-def get_stamps(photo: Photo) -> Stamps:
-    """Return the stamps of the files that share the stem of `photo`, itself included."""
-    return {name: get_file_stamp(photo.path.with_name(name)) for name in (photo.path.name, *photo.sibling_names)}
+    def _compute_checksum(self, item: TargetItem, identity: str, feedback: Feedback) -> str:
+        state = self._settings, self._target.get_change_token(item, identity), sorted(feedback.items())
+        return compute_checksum(ascii(state).encode())[:32]
 
 
-def _get_key(photo: Photo) -> str:
-    return compute_checksum(os.fsencode(photo.path.absolute()))[:32]
+def save_entries(library: Library, target: AnyTarget, entries: Mapping[str, CacheEntry | None]) -> None:
+    """Store the entry of each `TargetItem.key` of `target`, or delete it if that is None."""
+    # A path can be longer than PostgreSQL's limit for a key.
+    texts = {
+        f"{target.name}:{compute_checksum(os.fsencode(key))[:32]}": json.dumps(entry) if entry else None
+        for key, entry in entries.items()
+    }
+    library.provenance.save_records(texts, _STORE_NAME)
+
+
+def read_written_labels(library: Library) -> dict[str, KeywordSet]:
+    """Return, by identity, the labels that the last write left on each photo, in any target."""
+    return {entry.identity: KeywordSet(map(tuple, entry.labels)) for entry in _read_entries(library)}
+
+
+def _read_entries(library: Library, prefix: str = "") -> Iterator[CacheEntry]:
+    texts = library.provenance.read_records(_STORE_NAME, prefix=prefix).values()
+    return (CacheEntry(*json.loads(text)) for text in texts)

@@ -6,11 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from tagloom.connectors.files.provenance import FileRecord, ProvenanceMarker, get_toolkit
+from tagloom.connectors.files.marker import ProvenanceMarker, get_toolkit
+from tagloom.connectors.files.provenance import FileRecord
+from tagloom.errors import MetadataError, TagloomError
+from tagloom.images import escape_path
+from tagloom.images.files import open_file
+from tagloom.limits import MAX_XML_BYTES
 from tagloom.metadata.fields import Keyword, KeywordSet, fold_keyword, make_flat_keyword, split_levels
-from tagloom.metadata.xmp import HIERARCHY, MIRRORED, SUBJECT, TAGS_LIST, XmpDocument, XmpField
+from tagloom.metadata.xmp import EMPTY_PACKET, HIERARCHY, MIRRORED, SUBJECT, TAGS_LIST, XmpDocument, XmpField
 
 DARKTABLE = "{http://darktable.sf.net/}"
+_DERIVED_FROM = "{http://ns.adobe.com/xap/1.0/mm/}DerivedFrom"
 
 # One keyword that equals a recorded label can be the user's own choice of the same word. Two are no coincidence.
 _MIN_MATCHING_LABELS = 2
@@ -22,7 +28,7 @@ class MetadataFile:
 
     Attributes:
         path: The file.
-        role: What follows the photo's stem in its name, such as `.jpg.xmp` or `.jpg`. A rename keeps it.
+        suffix: What follows the photo's stem in its name, such as `.jpg.xmp` or `.jpg`. A rename keeps it.
         xmp: The parsed XMP; an empty document if there is none.
         keywords: The keywords of all its fields.
         data: The bytes of a sidecar. None for an image, and for a sidecar that does not exist yet.
@@ -35,7 +41,7 @@ class MetadataFile:
     """
 
     path: Path
-    role: str
+    suffix: str
     xmp: XmpDocument
     keywords: KeywordSet
     data: bytes | None = None
@@ -48,16 +54,22 @@ class MetadataFile:
 
     @property
     def is_sidecar(self) -> bool:
-        return self.role.endswith(".xmp")
+        return self.suffix.endswith(".xmp")
 
     @property
     def is_darktable_duplicate(self) -> bool:
-        return self.role.removeprefix("raw").startswith("_")
+        return self.suffix.removeprefix("raw").startswith("_")
 
     @cached_property
+    def is_saved_by_darktable(self) -> bool:
+        """Whether darktable has saved this sidecar or exported this image, with the keywords of its database."""
+        if any(self.xmp.get_values(f"{DARKTABLE}xmp_version")):
+            return True
+        return not self.is_sidecar and "Exiv2" in get_toolkit(self.xmp) and any(self.xmp.get_values(_DERIVED_FROM))
+
+    @property
     def is_darktable_sidecar(self) -> bool:
-        """Whether darktable has written this sidecar, and therefore overwrites its keywords from its database."""
-        return self.is_sidecar and next(self.xmp.get_values(f"{DARKTABLE}xmp_version"), None) is not None
+        return self.is_sidecar and self.is_saved_by_darktable
 
     @property
     def is_saved_by_xmp_core(self) -> bool:
@@ -99,6 +111,17 @@ class MetadataFile:
         """Whether the user's keywords in this file are not copies. Those in `deleted` count too."""
         return self.carried is None and bool(self.other_keywords or self.other_deleted)
 
+    @property
+    def deleted_copies(self) -> KeywordSet:
+        """The keywords that tagloom copied into this sidecar and that the user then deleted from it."""
+        return (self.carried or KeywordSet()) - (self.keywords - self.deleted)
+
+    @property
+    def list_only_keywords(self) -> KeywordSet:
+        """The keywords that are only in `digiKam:TagsList`, as Immich adds them."""
+        listed = self.get_field_keywords(TAGS_LIST)
+        return listed and listed - self.get_field_keywords(SUBJECT) - self.get_mirrored_keywords(TAGS_LIST)
+
     def get_change_time(self) -> int:
         """Return the time in nanoseconds after which the content has not changed.
 
@@ -127,6 +150,17 @@ class MetadataFile:
         return KeywordSet(
             known.get(fold_keyword(make_flat_keyword(text))) or keyword_field.parse(text) for text in texts
         )
+
+
+def read_sidecar(path: Path, suffix: str) -> MetadataFile:
+    """Read a sidecar, repairing it in memory if necessary. Raises `MetadataError` if it is unreadable."""
+    try:
+        with open_file(path) as stream:
+            data = stream.read(min(path.stat().st_size, MAX_XML_BYTES) + 1)
+        xmp = XmpDocument(data or EMPTY_PACKET, repair=True)
+    except TagloomError as error:
+        raise MetadataError(f"its sidecar {escape_path(path.name)}: {error}") from error
+    return MetadataFile(path, suffix, xmp, xmp.get_keywords(), data, ProvenanceMarker.read(xmp))
 
 
 def subtract_keywords(keywords: KeywordSet, other: KeywordSet) -> KeywordSet:
@@ -165,7 +199,7 @@ def derive_keywords(labels: KeywordSet) -> KeywordSet:
 
 def find_present_labels(file: MetadataFile, labels: KeywordSet) -> KeywordSet:
     """Return those of `labels` that `file` has, whole or as darktable truncates them."""
-    if not file.is_darktable_sidecar:
+    if not file.is_saved_by_darktable:
         return labels & file.keywords
     return KeywordSet(
         label
@@ -178,11 +212,11 @@ def find_written_keywords(file: MetadataFile, labels: KeywordSet, protected: Key
     """Return the items of `file.keywords` that are `labels` or derived from them. `protected` are never derived."""
     if not labels:
         return labels
-    parts = KeywordSet(part for label in labels for part in split_at_commas(label) if file.is_darktable_sidecar)
+    parts = KeywordSet(part for label in labels for part in split_at_commas(label) if file.is_saved_by_darktable)
     parts = subtract_keywords(parts, protected or KeywordSet())
     remaining = subtract_keywords(file.keywords, labels | parts)
 
-    adds_parents = file.is_darktable_sidecar or file.is_saved_by_xmp_core
+    adds_parents = file.is_saved_by_darktable or file.is_saved_by_xmp_core
     parents: list[Keyword] = []
     for label in [*labels, *parts]:
         levels = get_parent_levels([label])
@@ -221,45 +255,58 @@ def attribute_keywords(file: MetadataFile, provenance: ProvenanceMarker | None, 
         provenance: Its marker, or a record that provably describes it; None if there is neither.
         record: The library's last observation of the file.
     """
-    added = provenance.added if provenance else KeywordSet()
-    unlisted = KeywordSet()
-    if file.is_sidecar and (provenance or record.tags_list):
-        # The record of another revision may list items that tagloom itself has since taken out of the field.
-        is_current = record.marker.revision == (file.marker.revision if file.marker else record.marker.revision)
-        expected = file.get_mirrored_keywords(TAGS_LIST) | (record.tags_list if is_current else KeywordSet())
-        is_marker_dropped = not file.marker and bool(provenance or record.marker.revision)
-        unlisted = _find_deleted(file, TAGS_LIST, expected, is_marker_dropped=is_marker_dropped)
+    unlisted = _find_unlisted_keywords(file, record, has_provenance=provenance is not None)
     if provenance is None:
         return replace(file, deleted=unlisted)
-
-    protected = provenance.preexisting | (provenance.carried or KeywordSet())
-    written = find_written_keywords(file, added, protected)
-    present = find_present_labels(file, added)
-    if unassigned := _find_deleted(file, SUBJECT, present, is_marker_dropped=not file.marker):
-        unassigned -= find_present_labels(replace(file, keywords=file.get_field_keywords(SUBJECT)), unassigned)
-    deleted = unlisted | unassigned
+    added = provenance.added
+    deleted = unlisted | _find_unassigned_labels(file, added)
     deleted_labels = deleted and find_present_labels(replace(file, keywords=deleted), added)
-    present -= deleted_labels
-
-    # A tool that writes keywords from its database drops the labels that it has never read. It has read a label if
-    # it kept one from the same or a later write.
-    needs_proof = file.is_darktable_sidecar or file.is_saved_from_catalog or not file.marker
-    last_read = max((index for index, batch in enumerate(provenance.batches) if batch & present), default=-1)
-    proven = KeywordSet(*provenance.batches[: last_read + 1], record.confirmed)
-    unproven = (added - present) - proven
-    if unproven and not needs_proof:
-        # Immich rewrites TagsList when the user edits any tag, so another change there explains the loss.
-        is_list_edited = bool(unlisted - added) or bool(_get_list_only_keywords(file) - added)
-        unproven &= unlisted if is_list_edited else KeywordSet()
-    batches = tuple(kept for batch in provenance.batches if (kept := batch & (present | (unproven & deleted_labels))))
+    present = find_present_labels(file, added) - deleted_labels
+    lost = _find_unread_labels(file, provenance, present, unlisted) - record.confirmed
+    # A lost label that another field still has stays in the marker, so that it remains tagloom's there.
+    remaining = present | (lost & deleted_labels)
     return replace(
         file,
-        provenance=replace(provenance, batches=batches),
-        written=written,
-        deleted=deleted - unproven - get_truncations(unproven),
-        removed=added - present - unproven,
-        lost=unproven,
+        provenance=replace(
+            provenance, batches=tuple(filter(None, (batch & remaining for batch in provenance.batches)))
+        ),
+        written=find_written_keywords(file, added, provenance.preexisting | (provenance.carried or KeywordSet())),
+        deleted=deleted - lost - get_truncations(lost),
+        removed=added - present - lost,
+        lost=lost,
     )
+
+
+def _find_unlisted_keywords(file: MetadataFile, record: FileRecord, *, has_provenance: bool) -> KeywordSet:
+    """Return the keywords that are gone from a sidecar's `digiKam:TagsList` and remain in another field."""
+    if not (file.is_sidecar and (has_provenance or record.tags_list)):
+        return KeywordSet()
+    # The record of another revision may list items that tagloom itself has since taken out of the field.
+    is_current = not file.marker or file.marker.revision == record.revision
+    expected = file.get_mirrored_keywords(TAGS_LIST) | (record.tags_list if is_current else KeywordSet())
+    is_marker_dropped = not file.marker and (has_provenance or bool(record.revision))
+    return _find_deleted(file, TAGS_LIST, expected, is_marker_dropped=is_marker_dropped)
+
+
+def _find_unassigned_labels(file: MetadataFile, labels: KeywordSet) -> KeywordSet:
+    """Return those of `labels` that are gone from `dc:subject`, even in truncated form, and remain in another field."""
+    gone = _find_deleted(file, SUBJECT, find_present_labels(file, labels), is_marker_dropped=not file.marker)
+    return gone and gone - find_present_labels(replace(file, keywords=file.get_field_keywords(SUBJECT)), gone)
+
+
+def _find_unread_labels(
+    file: MetadataFile, provenance: ProvenanceMarker, present: KeywordSet, unlisted: KeywordSet
+) -> KeywordSet:
+    """Return the missing labels that a tool may have dropped unread, by writing the keywords of its database.
+
+    It has read a label if it kept one from the same or a later write.
+    """
+    last_read = max((index for index, batch in enumerate(provenance.batches) if batch & present), default=-1)
+    unread = KeywordSet(*provenance.batches[last_read + 1 :])
+    if not unread or file.is_saved_by_darktable or file.is_saved_from_catalog or not file.marker:
+        return unread
+    # Immich rewrites TagsList when the user edits any tag, so another change there explains the loss.
+    return unread & unlisted if (unlisted | file.list_only_keywords) - provenance.added else KeywordSet()
 
 
 def _find_deleted(
@@ -273,7 +320,3 @@ def _find_deleted(
     if not current and (len(expected) > 1 or is_marker_dropped):
         return KeywordSet()
     return (file.keywords & expected) - current
-
-
-def _get_list_only_keywords(file: MetadataFile) -> KeywordSet:
-    return file.get_field_keywords(TAGS_LIST) - file.get_field_keywords(SUBJECT) - file.get_mirrored_keywords(TAGS_LIST)

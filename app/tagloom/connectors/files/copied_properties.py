@@ -95,7 +95,7 @@ class InheritedProperties:
 
     Attributes:
         copied: Property name -> digest, for the marker.
-        sources: The roles of the sidecars that supplied a value.
+        sources: The suffixes of the sidecars that supplied a value.
         conflicts: The names of the properties that the user changed both in the source and in the copy.
     """
 
@@ -130,7 +130,7 @@ def merge_properties(
     for sidecar in sidecars:
         edits = {name: element for name, element in find_edits(sidecar).items() if _is_transferable(name)}
         source = {name: element for name, element in (source | edits).items() if element is not None}
-        result.sources += [sidecar.role] if edits else []
+        result.sources += [sidecar.suffix] if edits else []
 
     current = get_properties(editor.xmp)
     for name in sorted(source.keys() | copied.keys()):

@@ -5,17 +5,28 @@ import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
 from tagloom.connectors.files.copied_properties import compute_digest, get_properties
-from tagloom.connectors.files.provenance import ProvenanceMarker
+from tagloom.connectors.files.marker import ProvenanceMarker
 from tagloom.errors import MetadataError, UsageError
-from tagloom.images import compute_fingerprint
+from tagloom.images import compute_fingerprint, read_image_bytes
 from tagloom.images.containers import read_metadata_blocks
+from tagloom.images.containers.boxes import iter_boxes
+from tagloom.images.containers.view import FileView, StructureError
+from tagloom.images.discovery import find_enclosing_bundle
 from tagloom.metadata.xmp import EMPTY_PACKET, MIRRORED, NAMESPACE, XmpDocument
 
+EMBEDDABLE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".tif", ".tiff", ".dng", ".png", ".webp", ".psd", ".psb", ".heic", ".heif", ".hif", ".avif"}
+    | {".jxl", ".jp2", ".gif"}
+)
+"""The formats in which ExifTool writes XMP, except proprietary raw files, which editors never change."""
+
+# The JUMBF type of a C2PA manifest store, in any container, or the XMP property that points to a remote one.
+_CREDENTIAL_SIGNATURES = (b"c2pa" + bytes.fromhex("00110010800000aa00389b71"), b"dcterms:provenance")
 _JPEG_XL_CODESTREAM = b"\xff\x0a"
 _COPY_NUMBER = re.compile(r"Copy\d+:")
 _READY = b"{ready}"
@@ -25,6 +36,23 @@ _EDITED_TAGS = ("-XMP-dc:Subject", "-XMP-lr:HierarchicalSubject", "-XMP-digiKam:
 _VOLATILE_FIELD = re.compile(
     r"^SourceFile$|^ExifTool:|^File:(System:|FileType$)|:WebP_Flags$|(Offsets?|Start|MediaData|MediaDataSize)$"
 )
+
+
+def find_embedding_obstacle(path: Path) -> str | None:
+    """Return the harm that replacing the XMP packet of the image file `path` would do, if any."""
+    if path.is_symlink() and find_enclosing_bundle(path):
+        return "it is a link into a photo application's library"
+    if path.stat().st_nlink > 1:
+        return "replacing it would separate it from its other hard links"
+    content = read_image_bytes(path)
+    if any(signature in content for signature in _CREDENTIAL_SIGNATURES):
+        return "any edit would invalidate its C2PA content credentials"
+    with suppress(StructureError):
+        # The video is in an `mpvd` box, which Samsung's trailer locates by its offset in the file.
+        boxes = iter_boxes(FileView.from_bytes(content))
+        if content[4:8] == b"ftyp" and (b"MotionPhoto_Data" in content or any(name == b"mpvd" for name, _ in boxes)):
+            return "any edit would make the video of this motion photo unreachable"
+    return None
 
 
 class ExifTool:

@@ -1,65 +1,102 @@
-"""Which files each photo tool reads, and what its user must do to see the labels."""
+"""What each photo tool reads, as data, and the sidecars that follow from it."""
 
 import os
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from tagloom.errors import UsageError
 from tagloom.images import Photo, escape_path
+from tagloom.images.photo import fold_name
+from tagloom.metadata.xmp import HIERARCHY, SUBJECT, TAGS_LIST, XmpField
 
-type Tool = Literal["lightroom", "digikam", "darktable"]
+type SidecarName = Literal["long", "short"]
+"""`photo.jpg.xmp` or `photo.xmp`."""
 
-NEXT_STEPS: dict[Tool | None, str] = {
-    None: "Tools differ in which sidecars they read: see --for.",
-    "lightroom": "In Lightroom Classic, select the photos and choose Metadata > Read Metadata from Files. That command "
-    "replaces the catalog's metadata. If the catalog has changes that are not saved to the files, choose Metadata > "
-    "Save Metadata to Files instead, and then run this command again.",
-    "digikam": "In digiKam, turn on Settings > Configure digiKam > Metadata > Sidecars > Read from sidecar files, and "
-    "reread the metadata from the files.",
-    "darktable": "darktable reads the labels when it imports a photo. For photos that it has already imported, turn on "
-    "its search for updated XMP files (preferences > storage), restart it, and keep the XMP edits.",
+
+@dataclass(frozen=True, slots=True)
+class PhotoTool:
+    """How a program reads a photo's keywords.
+
+    Attributes:
+        sidecar_names: The sidecars that it reads. The last is created unless another exists.
+        keyword_fields: It shows the first of these that has items.
+        next_step: What its user must do to see the labels.
+        merges_image: Whether a field that the sidecar lacks comes from the image. Otherwise the sidecar hides it.
+        reads_versions: Whether it reads the sidecars of duplicates, such as `photo_01.jpg.xmp`.
+        reads_only_raw_sidecars: Whether it ignores the sidecar of any file but a proprietary raw one.
+        history_step: Replaces `next_step` if `{count}` sidecars lack its edit history.
+    """
+
+    sidecar_names: tuple[SidecarName, ...]
+    keyword_fields: tuple[XmpField, ...]
+    next_step: str
+    merges_image: bool = False
+    reads_versions: bool = False
+    reads_only_raw_sidecars: bool = False
+    history_step: str | None = None
+
+
+TOOLS = {
+    "lightroom": PhotoTool(
+        ("short",),
+        (HIERARCHY, SUBJECT),
+        "In Lightroom Classic, select the photos and choose Metadata > Read Metadata from Files. That command replaces "
+        "the catalog's metadata. If the catalog has changes that are not saved to the files, choose Metadata > Save "
+        "Metadata to Files instead, and then run this command again.",
+        reads_only_raw_sidecars=True,
+    ),
+    "digikam": PhotoTool(
+        ("short", "long"),
+        (TAGS_LIST, HIERARCHY, SUBJECT),
+        "In digiKam, turn on Settings > Configure digiKam > Metadata > Sidecars > Read from sidecar files, and reread "
+        "the metadata from the files.",
+    ),
+    "darktable": PhotoTool(
+        ("long",),
+        (HIERARCHY, SUBJECT),
+        "darktable reads the labels when it imports a photo. For photos that it has already imported, turn on its "
+        "search for updated XMP files (preferences > storage), restart it, and keep the XMP edits.",
+        reads_versions=True,
+        history_step="darktable reads the labels when it imports a photo. If it has already imported these photos, do "
+        "not load their sidecars yet: {count:,} of them lack darktable's edit history. Select the photos in darktable, "
+        "choose 'write sidecar files' (history stack), and run this command again.",
+    ),
+    "immich": PhotoTool(
+        ("short", "long"),
+        (TAGS_LIST, HIERARCHY, SUBJECT),
+        "In Immich, open Administration > Jobs, and run Discover and then Sync under Sidecar metadata.",
+        merges_image=True,
+    ),
 }
-DARKTABLE_IMPORT_STEP = (
-    "darktable reads the labels when it imports a photo. If it has already imported these photos, do not load their "
-    "sidecars yet: {count:,} of them lack darktable's edit history. Select the photos in darktable, choose 'write "
-    "sidecar files' (history stack), and run this command again."
-)
-
-EMBEDDABLE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".tif", ".tiff", ".dng", ".png", ".webp", ".psd", ".psb", ".heic", ".heif", ".hif", ".avif"}
-    | {".jxl", ".jp2", ".gif"}
-)
-"""The formats in which ExifTool writes XMP, except proprietary raw files, which editors never change."""
+ANY_TOOL = PhotoTool((), (SUBJECT,), "Tools differ in which sidecars they read: see --for.", reads_versions=True)
+"""Without `--for`, labels go into the sidecars that a photo has."""
 
 
-def select_targets(photo: Photo, tool: Tool | None, *, embed: bool = False) -> list[Path]:
-    """Return the files that receive the labels of `photo`: sidecars, which may be new, and images to embed in."""
-    short_name = f"{photo.path.stem}.xmp"
-    short_path = photo.find_sibling(short_name) or photo.path.with_name(short_name)
-    long_paths = [photo.find_sibling(f"{path.name}.xmp") or path.with_name(f"{path.name}.xmp") for path in photo.files]
+def select_sidecars(photo: Photo, tool: PhotoTool, embedded_paths: Sequence[Path] = ()) -> list[Path]:
+    """Return the sidecars, which need not exist, that receive the labels of `photo` beside `embedded_paths`."""
+
+    def resolve_name(name: str) -> Path:
+        return photo.find_sibling(name) or photo.path.with_name(name)
+
+    sidecars, versions = photo.find_sidecars(".xmp"), photo.find_version_sidecars()
+    long_paths = [resolve_name(f"{path.name}.xmp") for path in photo.files]
     # A `photo.xmp` that two photos share would give each the other's labels.
-    is_short_own = photo.has_proprietary_raw or not photo.conflicting_names
-    sidecars, duplicates = photo.find_sidecars(".xmp"), photo.find_version_sidecars()
-    existing = [path for path in sidecars if path not in duplicates and (is_short_own or path != short_path)]
-
-    if tool is None:
-        targets = (existing or long_paths) + duplicates
-    elif tool == "lightroom" and is_short_own:
-        targets = [short_path]
-    elif tool == "digikam" and short_path in existing:  # digiKam reads `photo.xmp` whenever it exists.
-        targets = existing
-    else:
-        targets = long_paths + (duplicates if tool == "darktable" else [])
-    images = [path for path in photo.files if embed and path.suffix.lower() in EMBEDDABLE_SUFFIXES]
-    if not images:
-        return targets
+    short_paths = [resolve_name(f"{photo.path.stem}.xmp")] if photo.owns_short_sidecar else long_paths
+    existing = [path for path in sidecars if path not in versions and (photo.owns_short_sidecar or path in long_paths)]
+    choices = [long_paths if name == "long" else short_paths for name in tool.sidecar_names] or [existing, long_paths]
+    selected = existing if any(set(paths) & set(existing) for paths in choices[:-1]) else choices[-1]
+    if not embedded_paths:
+        return selected + (versions if tool.reads_versions else [])
     # Most tools read an existing sidecar in place of the image. Only a file that cannot hold the labels gets a new one.
-    embedded_names = {f"{path.name}.xmp" for path in images}
-    new = [path for path in targets if len(images) < len(photo.files) and path.name not in embedded_names]
-    return list(dict.fromkeys([*images, *(existing or (long_paths if sidecars else [])), *duplicates, *new]))
+    covered_names = {fold_name(f"{path.name}.xmp") for path in embedded_paths}
+    is_covered = len(embedded_paths) == len(photo.files)
+    new = [path for path in selected if not is_covered and fold_name(path.name) not in covered_names]
+    return list(dict.fromkeys([*(existing or (long_paths if sidecars else [])), *versions, *new]))
 
 
 class DarktableLibrary:

@@ -1,7 +1,6 @@
-"""What `write` and `undo` would change in the files of one photo. Nothing here modifies a file."""
+"""How to make a change of labels in the files of one photo. Nothing here modifies a file."""
 
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,165 +13,126 @@ from tagloom.connectors.files.attribution import (
     subtract_keywords,
 )
 from tagloom.connectors.files.copied_properties import find_edits, merge_properties
-from tagloom.connectors.files.keywords import PhotoKeywords, get_deleted_copies, get_file_role
-from tagloom.connectors.files.provenance import ProvenanceMarker
+from tagloom.connectors.files.exiftool_writer import EMBEDDABLE_SUFFIXES, find_embedding_obstacle
+from tagloom.connectors.files.keywords import PhotoKeywords, get_file_suffix
+from tagloom.connectors.files.marker import ProvenanceMarker
+from tagloom.connectors.files.photo_tools import TOOLS, PhotoTool, select_sidecars
 from tagloom.connectors.files.xmp_editor import HIERARCHICAL_FIELDS, XmpEditor
+from tagloom.connectors.target import TagChange, TagEdit, TargetOptions
 from tagloom.errors import MetadataError
 from tagloom.images import escape_path
 from tagloom.images.containers import read_metadata_blocks
 from tagloom.metadata.embedded import parse_metadata_blocks
-from tagloom.metadata.fields import Keyword, KeywordSet
-from tagloom.metadata.xmp import EMPTY_PACKET, HIERARCHY, TAGS_LIST, XmpDocument, XmpField
+from tagloom.metadata.fields import KeywordSet
+from tagloom.metadata.xmp import EMPTY_PACKET, HIERARCHY, SUBJECT, TAGS_LIST, XmpDocument, XmpField
 
-type KeywordRenamer = Callable[[Keyword], Keyword | None]
-"""Returns the current name of a label, or None if it was deleted from the vocabulary."""
+_MERGING_TOOLS = [tool for tool in TOOLS.values() if tool.merges_image]
 
 
 @dataclass(frozen=True, slots=True)
-class FileChange:
+class FileEdit(TagEdit):
     """A change to a sidecar, or to the XMP packet of an image file.
 
     Attributes:
-        path: The file.
+        file: The file as it was read.
         before: The sidecar or packet as it was read; None if there was none.
         after: Its replacement; None to delete it.
-        added: The labels that are added.
-        removed: The labels that are taken out.
-        is_embedded: Whether `path` is an image file.
     """
 
-    path: Path
+    file: MetadataFile
     before: bytes | None
     after: bytes | None
-    added: KeywordSet
-    removed: KeywordSet
-    is_embedded: bool = False
 
 
 @dataclass(slots=True)
-class PhotoPlan:
-    """The changes to one photo's files.
+class PhotoPlanner:
+    """Plans the edits of one photo's files.
 
     Attributes:
-        changes: In the order in which to apply them.
-        withheld: The labels that are not written because the user removed them.
-        notes: What the user should know, such as keywords that are left in doubt.
+        keywords: The photo's metadata.
+        options: The options of the run.
+        tool: The photo tool that `options` names.
+        library: The path of the model directory, for the marker.
+        edits: The result, in the order in which to apply it.
+        notes: What the user should know about the result.
     """
 
-    changes: list[FileChange] = field(default_factory=list)
-    withheld: KeywordSet = field(default_factory=KeywordSet)
+    keywords: PhotoKeywords
+    options: TargetOptions
+    tool: PhotoTool
+    library: str
+    edits: list[FileEdit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def plan_change(self, change: TagChange) -> None:
+        """Give the labels of `change` to the tool's files, and bring each file that tagloom has written up to date.
 
-@dataclass(frozen=True, slots=True)
-class PlanOptions:
-    """The options of a run.
+        Raises:
+            MetadataError: A file cannot be changed without losing or hiding something.
+        """
+        keywords, labels = self.keywords, change.kept | change.added
+        if keywords.sidecar_errors:
+            raise MetadataError(f"{keywords.sidecar_errors[0]}. Repair or remove that file; nothing was changed")
+        removed = KeywordSet() if change.is_reset else keywords.record.removed
+        images = self._select_images(change)
+        targets = [*images, *select_sidecars(keywords.photo, self.tool, images)] if labels else images
+        files = [file for file in keywords.files if file.path in targets or self._is_maintained(file)]
+        for path in targets:
+            if all(path != file.path for file in files):
+                suffix = get_file_suffix(keywords.photo, path)
+                files.append(MetadataFile(path, suffix, XmpDocument(EMPTY_PACKET), KeywordSet()))
+        for file in files:
+            if labels or (removed and not self.options.is_undo):
+                _FilePlanner(self, file).plan_write(labels, removed)
+            elif file.provenance:
+                _FilePlanner(self, file).plan_restore()
 
-    Attributes:
-        use_tags_list: Whether to create `digiKam:TagsList`.
-        reset: Whether to forget which labels the user removed.
-        library: The path of the model directory, for the marker.
-        encoding: The encoding of EXIF and IPTC text that is not UTF-8.
-        rename: Applies the library's renames, merges and deletions of labels.
-    """
+    def is_for_photo(self, file: MetadataFile) -> bool:
+        """Return False if the marker in `file` was written for another picture."""
+        return file.suffix in self.keywords.record.files
 
-    use_tags_list: bool = False
-    reset: bool = False
-    library: str | None = None
-    encoding: str | None = None
-    rename: KeywordRenamer | None = None
+    def _is_maintained(self, file: MetadataFile) -> bool:
+        """Return whether `file` is a sidecar that tagloom has written, and not for a photo that shares it."""
+        is_shared = file.suffix == ".xmp" and not self.keywords.photo.owns_short_sidecar
+        is_own = self.options.is_undo or self.is_for_photo(file) or not is_shared
+        return file.is_sidecar and file.provenance is not None and is_own
 
-
-def plan_write(
-    keywords: PhotoKeywords, labels: KeywordSet, rejected: KeywordSet, targets: Sequence[Path], options: PlanOptions
-) -> PhotoPlan:
-    """Plan to add `labels` to the files `targets`, and to bring every sidecar that tagloom has written up to date.
-
-    Args:
-        keywords: The photo's metadata.
-        labels: The labels to write.
-        rejected: The labels to take back if tagloom wrote them.
-        targets: Sidecars, which need not exist, and image files to embed the labels in.
-        options: The options of the run.
-
-    Raises:
-        MetadataError: A file cannot be changed without losing or hiding something.
-    """
-    _check_sidecars(keywords)
-    selected = set(labels)
-
-    def rename(keyword: Keyword) -> Keyword | None:
-        return keyword if options.rename is None or keyword in selected else options.rename(keyword)
-
-    removed = KeywordSet() if options.reset else keywords.record.removed
-    blocked = KeywordSet(removed, filter(None, map(rename, removed)))
-    # A new sidecar hides the others, so it also receives the labels of earlier runs.
-    earlier = (label for file in keywords.files if _is_for_photo(file, keywords) for label in file.labels)
-    labels = KeywordSet(filter(None, map(rename, earlier)), labels)
-    # A keyword that one file has and the user's sidecar lacks was removed on purpose.
-    for file in keywords.files:
-        labels = labels - file.other_keywords - file.other_deleted
-        labels -= get_deleted_copies(file) if file.is_sidecar else KeywordSet()
-    plan = PhotoPlan(withheld=removed and keywords.get_removed_keywords())
-    labels = labels - blocked - rejected
-
-    files = [file for file in keywords.files if file.path in targets or (file.is_sidecar and file.provenance)]
-    existing_paths = {file.path for file in keywords.files}
-    for path in targets:
-        if path not in existing_paths:
-            role = get_file_role(keywords.photo, path)
-            files.append(MetadataFile(path, role, XmpDocument(EMPTY_PACKET), KeywordSet()))
-    for file in files:
-        kept = KeywordSet(label for label in file.labels if rename(label) == label)
-        kept = kept - blocked - rejected if _is_for_photo(file, keywords) else kept & labels
-        _FilePlanner(keywords, file, options, plan).plan_write(labels, kept, removed)
-    for image in keywords.images:
-        if image.path not in targets and (obsolete := image.labels & (rejected | blocked)):
-            plan.notes.append(f"only --embed removes these labels from the image: {format_keywords(obsolete)}")
-    return plan
-
-
-def plan_undo(keywords: PhotoKeywords, options: PlanOptions) -> PhotoPlan:
-    """Plan to take out everything that tagloom provably wrote. Raises `MetadataError` like `plan_write`."""
-    _check_sidecars(keywords)
-    plan = PhotoPlan()
-    for file in keywords.files:
-        if file.provenance:
-            _FilePlanner(keywords, file, options, plan).plan_undo()
-    if uncertain := keywords.record.uncertain:
-        plan.notes.append(
-            f"left in place, because there is no proof that tagloom wrote them: {format_keywords(uncertain)}"
-        )
-    return plan
-
-
-def format_keywords(keywords: KeywordSet, prefix: str = "") -> str:
-    """Return `keywords` as a comma-separated list, each after `prefix`."""
-    return ", ".join(prefix + "|".join(keyword) for keyword in keywords)
-
-
-def _check_sidecars(keywords: PhotoKeywords) -> None:
-    if keywords.sidecar_errors:
-        raise MetadataError(f"{keywords.sidecar_errors[0]}. Repair or remove that file; nothing was changed")
-
-
-def _is_for_photo(file: MetadataFile, keywords: PhotoKeywords) -> bool:
-    """Return False if the labels in `file` were chosen for another picture, which had this one's name."""
-    return file.role in keywords.record.files
+    def _select_images(self, change: TagChange) -> list[Path]:
+        """Return the image files to edit, and note why any other that should change is left alone."""
+        paths = []
+        for image in self.keywords.images:
+            # An editor copies a sidecar's marker into the images that it exports.
+            is_embedded = image.provenance and self.is_for_photo(image)
+            is_allowed = self.options.embed or (self.options.is_undo and is_embedded)
+            if not (is_allowed and image.path.suffix.lower() in EMBEDDABLE_SUFFIXES):
+                if obsolete := image.labels & change.removed:
+                    self.notes.append(f"only --embed removes these labels from the image: {obsolete}")
+            elif not (change.kept or change.added or image.provenance):
+                continue
+            elif obstacle := find_embedding_obstacle(image.path):
+                outcome = f"it keeps {image.labels}" if image.labels else "its labels go into a sidecar"
+                self.notes.append(f"{escape_path(image.path.name)} is left alone, because {obstacle}; {outcome}")
+            else:
+                paths.append(image.path)
+        return paths
 
 
 class _FilePlanner:
-    """Plans the change to one file, and appends it to `plan`."""
+    """Plans the edit of one file, and appends it to those of `planner`."""
 
-    def __init__(self, keywords: PhotoKeywords, file: MetadataFile, options: PlanOptions, plan: PhotoPlan) -> None:
-        self._keywords, self._file, self._options, self._plan = keywords, file, options, plan
+    def __init__(self, planner: PhotoPlanner, file: MetadataFile) -> None:
+        self._planner, self._keywords, self._file = planner, planner.keywords, file
         self._marker = file.provenance or ProvenanceMarker()
-        self._other_sidecars = [sidecar for sidecar in keywords.sidecars if sidecar.path != file.path]
+        if not file.is_sidecar and not planner.is_for_photo(file):
+            self._marker = replace(self._marker, carried=None, copied=None, sources=())  # It is a sidecar's marker.
+        self._other_sidecars = [sidecar for sidecar in self._keywords.sidecars if sidecar.path != file.path]
 
-    def plan_write(self, labels: KeywordSet, kept: KeywordSet, removed: KeywordSet) -> None:
-        """Add `labels`, take back the file's labels other than `kept`, and list `removed` in the marker."""
+    def plan_write(self, labels: KeywordSet, removed: KeywordSet) -> None:
+        """Make `labels` the file's labels, and list `removed` in the marker."""
         file, marker = self._file, self._marker
-        new, taken_back = labels - kept, file.labels - kept
+        spellings = set(labels)
+        kept = KeywordSet(label for label in file.labels if label in spellings)
+        new, taken_back = labels - kept - self._keywords.claimed, KeywordSet(sorted(set(file.labels) - spellings))
         if not new and not file.provenance:
             return
         depends_on_image = not (file.is_sidecar and file.has_own_keywords)
@@ -206,11 +166,11 @@ class _FilePlanner:
         )
         if editor.is_modified or not file.marker or self._is_marker_outdated(marker, file.marker):
             revision = max(time.time_ns(), marker.revision + 1)
-            identity, library = self._keywords.identity, self._options.library
+            identity, library = self._keywords.identity, self._planner.library
             editor.set_marker(replace(marker, identity=identity, revision=revision, library=library))
-            self._append_change(data, editor.serialize(), new, taken_back | (file.removed & file.keywords))
+            self._append_edit(data, editor.serialize(), new, taken_back | (file.removed & file.keywords))
 
-    def plan_undo(self) -> None:
+    def plan_restore(self) -> None:
         """Remove the labels and the marker, and the copies too unless the user has edited the file."""
         file, marker = self._file, self._marker
         data = self._read_data()
@@ -220,7 +180,7 @@ class _FilePlanner:
         if marker.carried is not None:
             is_unedited = self._are_copies_redundant(marker.carried)
             if is_unedited and is_created and file.is_sidecar:
-                self._append_change(data, None, KeywordSet(), file.labels)
+                self._append_edit(data, None, KeywordSet(), file.labels)
                 return
             if is_unedited:
                 editor.remove_keywords(marker.carried)
@@ -235,8 +195,8 @@ class _FilePlanner:
         if any(map(editor.has_items, HIERARCHICAL_FIELDS)):
             self._update_mirrors(editor, other_keywords, KeywordSet())
         editor.set_marker(None)
-        is_deleted = editor.is_empty() and (is_created or not marker.revision or not file.marker)
-        self._append_change(data, None if is_deleted else editor.serialize(), KeywordSet(), file.labels)
+        is_deleted = editor.is_empty() and (is_created or not (marker.revision and file.marker))
+        self._append_edit(data, None if is_deleted else editor.serialize(), KeywordSet(), file.labels)
 
     def _read_data(self) -> bytes | None:
         if self._file.is_sidecar:
@@ -253,16 +213,16 @@ class _FilePlanner:
                 "Save it again with a photo tool; nothing was changed"
             ) from error
 
-    def _append_change(self, before: bytes | None, after: bytes | None, added: KeywordSet, removed: KeywordSet) -> None:
-        change = FileChange(self._file.path, before, after, added, removed, not self._file.is_sidecar)
-        self._plan.changes.append(change)
+    def _append_edit(self, before: bytes | None, after: bytes | None, added: KeywordSet, removed: KeywordSet) -> None:
+        file, kind = self._file, "Sidecars" if self._file.is_sidecar else "Images"
+        self._planner.edits.append(FileEdit(escape_path(file.path), kind, added, removed, file, before, after))
 
     def _is_marker_outdated(self, marker: ProvenanceMarker, stored: ProvenanceMarker) -> bool:
         def get_content(item: ProvenanceMarker) -> object:
             carried = None if item.carried is None else set(item.carried)
             return set(item.added), set(item.removed), carried, item.copied, item.sources
 
-        return not _is_for_photo(self._file, self._keywords) or get_content(marker) != get_content(stored)
+        return not self._planner.is_for_photo(self._file) or get_content(marker) != get_content(stored)
 
     def _are_copies_redundant(self, carried: KeywordSet) -> bool:
         """Return whether the file's keywords, and its properties if tagloom created it, are only unedited copies."""
@@ -270,13 +230,13 @@ class _FilePlanner:
         if subtract_keywords(file.other_keywords, carried):
             return False
         if not file.is_sidecar:
-            return not carried - _read_legacy_keywords(file.path, self._options.encoding)
-        if get_deleted_copies(file) & self._keywords.merge_keywords(self._other_sidecars):
+            return not carried - _read_legacy_keywords(file.path, self._planner.options.encoding)
+        if file.deleted_copies & self._keywords.merge_keywords(self._other_sidecars):
             return False
         return self._marker.copied is None or not (find_edits(file) or self._is_source_missing())
 
     def _is_source_missing(self) -> bool:
-        return not {sidecar.role for sidecar in self._other_sidecars}.issuperset(self._marker.sources)
+        return not {sidecar.suffix for sidecar in self._other_sidecars}.issuperset(self._marker.sources)
 
     def _update_copies(
         self, editor: XmpEditor, marker: ProvenanceMarker, labels: KeywordSet
@@ -285,24 +245,24 @@ class _FilePlanner:
         file, keywords = self._file, self._keywords
         inherited = keywords.merge_keywords(self._other_sidecars)
         additions = subtract_keywords(file.other_keywords, marker.carried or KeywordSet())
-        deletions = get_deleted_copies(file) & inherited
+        deletions = file.deleted_copies & inherited
         expected = KeywordSet(additions, subtract_keywords(inherited - deletions, labels))
         editor.replace_keywords(file.other_keywords, expected)
         carried = subtract_keywords(subtract_keywords(inherited, additions), labels)
-        carried |= get_deleted_copies(file) & keywords.embedded  # A deletion holds while the image has the keyword.
+        carried |= file.deleted_copies & keywords.embedded  # A deletion holds while the image has the keyword.
         sources = [
-            sidecar.role
+            sidecar.suffix
             for sidecar in self._other_sidecars
             if subtract_keywords(sidecar.other_keywords, sidecar.carried or KeywordSet())
         ]
         copied = marker.copied
         if copied is not None:
             # `photo.jpg.xmp` describes one file, and `photo.xmp` all of them.
-            images = [image for image in keywords.images if file.path.name.lower() == f"{image.path.name.lower()}.xmp"]
+            images = [image for image in keywords.images if file.suffix == f"{image.suffix}.xmp"]
             hidden = [
                 sidecar
                 for sidecar in reversed(self._other_sidecars)
-                if not sidecar.is_darktable_duplicate and (not images or sidecar.role.removeprefix("raw") == ".xmp")
+                if not sidecar.is_darktable_duplicate and (not images or sidecar.suffix.removeprefix("raw") == ".xmp")
             ]
             merged = merge_properties(
                 editor,
@@ -310,88 +270,85 @@ class _FilePlanner:
                 images or list(keywords.images),
                 hidden,
                 is_source_missing=self._is_source_missing(),
-                encoding=self._options.encoding,
+                encoding=self._planner.options.encoding,
             )
             copied, sources = merged.copied, sources + merged.sources
             if merged.conflicts:
-                self._plan.notes.append(
+                self._planner.notes.append(
                     f"{escape_path(file.path.name)} keeps its own value of these fields, which were also changed in "
                     f"the image or in another sidecar: {', '.join(merged.conflicts)}"
                 )
         return replace(marker, carried=carried, copied=copied, sources=tuple(sorted(set(sources)))), expected
 
     def _update_mirrors(self, editor: XmpEditor, other_keywords: KeywordSet, labels: KeywordSet) -> None:
-        """Make each hierarchical field that exists only because of tagloom list every keyword."""
+        """Make each hierarchical field that exists only because of tagloom list every keyword.
+
+        A tool shows only the first field that has items, so such a field would otherwise hide the other keywords.
+        """
         file = self._file
-        documents = [editor.xmp, *(other.xmp for other in self._keywords.files)]
-        has_tree = any(xmp.find_properties(tree.tag) for xmp in documents for tree in HIERARCHICAL_FIELDS)
-        if not (has_tree or self._other_sidecars or self._options.use_tags_list or file.deleted):
+        required = self._find_required_fields(editor) if labels else set()
+        if not (required or file.deleted or any(map(editor.has_items, HIERARCHICAL_FIELDS))):
             return
-        overriding_field, shown = self._find_overriding_field()
-        required = [overriding_field, TAGS_LIST if self._options.use_tags_list else None] if labels else []
-        is_following = file.is_sidecar and not file.has_own_keywords
+        # These go into `TagsList`, which darktable does not read, so that no tool shows more than it did.
+        inherited = self._find_inherited_keywords() - other_keywords
+        required |= {TAGS_LIST} if inherited and labels else set()
         additions = subtract_keywords(file.other_keywords, file.carried or KeywordSet())
-        copies = labels | subtract_keywords(other_keywords, additions) if is_following else labels
-        keywords = other_keywords | labels
+        is_following = file.is_sidecar and not file.has_own_keywords
+        not_typed = KeywordSet(
+            labels, file.written, subtract_keywords(other_keywords, additions) if is_following else ()
+        )
         if file.is_darktable_sidecar:  # It has parent levels, which are not tags, and labels cut at a comma.
             truncated = (labels & file.labels) - file.keywords
-            labels = (labels - truncated) | get_truncations(truncated)
             assigned = KeywordSet(item for item in file.get_field_keywords(HIERARCHY) if len(item) == 1)
-            keywords = subtract_keywords(other_keywords, get_parent_levels(other_keywords) - assigned) | labels
+            keywords = subtract_keywords(other_keywords, get_parent_levels(other_keywords) - assigned)
+            keywords = KeywordSet(keywords, labels - truncated, get_truncations(truncated))
+        else:
+            keywords = other_keywords | labels
         for tree in HIERARCHICAL_FIELDS:
-            expected = keywords | shown if tree is TAGS_LIST else keywords
-            is_users_field = bool(subtract_keywords(editor.get_stored_keywords(tree), copies | file.written))
-            # A user who has edited the list has adopted its extra items.
-            if tree is TAGS_LIST and (file.xmp.get_unmirrored_values(tree) or file.other_deleted):
-                embedded = KeywordSet(*(image.other_keywords for image in self._keywords.images))
-                adopted = (file.get_field_keywords(tree) & embedded) - get_deleted_copies(file) - file.deleted
-                adopted -= file.written
-                expected |= adopted
-                editor.mirror_keywords(tree, adopted)
-            editor.prune_mirrors(tree, expected, file.other_deleted if tree is TAGS_LIST else KeywordSet())
-            if not is_users_field and (editor.has_items(tree) or tree in required):
-                editor.mirror_keywords(tree, expected - file.deleted)
+            extra, deleted = (inherited, file.other_deleted) if tree is TAGS_LIST else (KeywordSet(), KeywordSet())
+            is_users_field = bool(subtract_keywords(editor.get_stored_keywords(tree), not_typed))
+            editor.prune_mirrors(tree, keywords | extra, deleted)
+            if editor.has_items(tree) or tree in required:
+                editor.mirror_keywords(tree, extra if is_users_field else (keywords | extra) - file.deleted)
 
-    def _find_overriding_field(self) -> tuple[XmpField | None, KeywordSet]:
-        """Return the hierarchical field that the sidecar needs for Immich to show its labels, and its extra items.
-
-        Immich merges the image and the sidecar field by field, and reads the first keyword field that is not empty.
-        The extra items are those that it showed from the image, although the user's sidecar lacks them. They go into
-        `TagsList`, which darktable does not read.
-        """
-        file, images = self._file, self._keywords.images
-        if not file.is_sidecar:
-            return None, KeywordSet()
-        originals = (
-            [file] if file.has_own_keywords else [item for item in self._other_sidecars if item.has_own_keywords]
-        )
-        merged = (
-            file.other_keywords if file.has_own_keywords else self._keywords.merge_keywords(self._keywords.sidecars)
-        )
-        hidden = KeywordSet(*(image.other_keywords for image in images)) - merged - get_deleted_copies(file)
-        hidden -= self._keywords.record.uncertain
-        if hidden and originals and file.data and self._marker.copied is None and not file.has_own_keywords:
-            # The user's sidecar had no keywords, so Immich showed all of the image's.
-            return TAGS_LIST, hidden
-        required = None
-        for tree in (TAGS_LIST, HIERARCHY):
-            is_overridden = any(
-                KeywordSet(map(tree.parse, sidecar.xmp.get_unmirrored_values(tree))) - sidecar.written
-                for sidecar in originals
+    def _find_required_fields(self, editor: XmpEditor) -> set[XmpField]:
+        """Return the hierarchical fields without which a tool would not show the file's keywords."""
+        images = self._keywords.images if self._file.is_sidecar else ()
+        documents = [editor.xmp, *(image.xmp for image in images)]
+        required = {
+            next(
+                (name for name in tool.keyword_fields if any(any(xmp.get_values(name.tag)) for xmp in documents)),
+                SUBJECT,
             )
-            if is_overridden and file.has_own_keywords:
-                break
-            if is_overridden and tree is TAGS_LIST:  # The other sidecar's list may have extra items already.
-                listed = KeywordSet(*(sidecar.get_field_keywords(tree) for sidecar in originals))
-                if extra := hidden & listed:
-                    return TAGS_LIST, extra
-            for image in images:
-                required = required or (tree if image.get_field_keywords(tree) else None)
-                if items := image.other_keywords & (image.get_field_keywords(tree) - image.get_mirrored_keywords(tree)):
-                    extra = items & hidden if originals and not is_overridden else KeywordSet()
-                    return (TAGS_LIST if extra else required), extra
-            originals = [] if is_overridden else originals
-        return required, KeywordSet()
+            for tool in _MERGING_TOOLS
+        }
+        # A tool that edits `TagsList` leaves the other fields, so a removal shows only as an item missing from it.
+        return (required | ({TAGS_LIST} & set(self._planner.tool.keyword_fields))) - {SUBJECT}
+
+    def _find_inherited_keywords(self) -> KeywordSet:
+        """Return the image's keywords that a tool would show through this sidecar if tagloom had never written."""
+        file, images = self._file, self._keywords.images
+        embedded = KeywordSet(*(image.other_keywords for image in images))
+        if not (file.is_sidecar and embedded):
+            return KeywordSet()
+        is_created = not file.data or self._marker.copied is not None
+        layers = [file, *(self._other_sidecars if is_created else ()), *images]
+        views = (
+            next(filter(None, (_read_view(layer, name) for name in tool.keyword_fields for layer in layers)), ())
+            for tool in _MERGING_TOOLS
+        )
+        hidden = KeywordSet(file.deleted_copies, file.deleted, file.written, self._keywords.uncertain)
+        return (KeywordSet(*views) & embedded) - hidden
+
+
+def _read_view(file: MetadataFile, keyword_field: XmpField) -> KeywordSet:
+    """Return the items of one field of `file`; none if the user has never put one there or deleted one."""
+    items = file.get_field_keywords(keyword_field)
+    own = items - file.get_mirrored_keywords(keyword_field) - file.written
+    if not file.is_sidecar:
+        return file.other_keywords if keyword_field is SUBJECT else own
+    is_edited = own - (file.carried or KeywordSet()) or (keyword_field is TAGS_LIST and file.other_deleted)
+    return items if is_edited else KeywordSet()
 
 
 def _read_legacy_keywords(path: Path, encoding: str | None) -> KeywordSet:

@@ -1,258 +1,98 @@
-"""The stored record of what tagloom wrote: a marker in each file's XMP, and a record per photo in the library."""
+"""The library's record of what tagloom wrote to each photo's files. It outlives an editor that drops the marker."""
 
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, Self
-from urllib.parse import unquote
+from typing import Annotated, Protocol
+
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from tagloom.atomic_io import compute_checksum
-from tagloom.errors import TagloomError
+from tagloom.connectors.files.format_1 import compute_sample_checksum, upgrade_record
 from tagloom.images import FileSource, compute_photo_identity
-from tagloom.images.containers import jpeg, png
-from tagloom.images.containers.view import FileView, StructureError
-from tagloom.images.files import open_source
-from tagloom.images.formats import detect_image_format
-from tagloom.metadata.fields import KeywordSet, split_levels
-from tagloom.metadata.xmp import NAMESPACE, RDF, XmpDocument, XmpField, get_item_text
+from tagloom.metadata.fields import KeywordSet
 
-LEGACY_ROLE = "*"
-"""The key in `PhotoRecord.files` of a format-1 record, which did not say which sidecar received a label."""
+type _Keywords = Annotated[
+    KeywordSet, PlainValidator(lambda lists: KeywordSet(map(tuple, lists))), PlainSerializer(sorted)
+]
 
 _IDENTITY_LENGTH = 64
-_LEGACY_SAMPLE_BYTES = 2**16
-
-_ADDED, _REMOVED, _CARRIED, _PREEXISTING, _COPIED, _SOURCES = (
-    XmpField("tagloom", NAMESPACE, name) for name in ("Added", "Removed", "Carried", "Preexisting", "Copied", "Sources")
-)
-_BATCH_SIZES, _FOLLOWS, _CREATED, _PHOTO, _REVISION, _LIBRARY = (
-    XmpField("tagloom", NAMESPACE, name, container=None)
-    for name in ("BatchSizes", "Follows", "Created", "Photo", "Revision", "Library")
-)
-
-
-@dataclass(frozen=True, slots=True)
-class ProvenanceMarker:
-    """What tagloom changed in one file. It is stored in that file's XMP, so it follows copies and renames.
-
-    Attributes:
-        batches: The labels that tagloom added, one set for each `write`, oldest first.
-        removed: The labels that the user removed from this photo.
-        preexisting: The user's keywords that equal a parent level or a comma-separated part of an added label.
-        carried: The user's keywords as last copied into this file; None if the file had keywords of its own.
-        copied: Property name -> digest of the value last copied into this file; None unless tagloom created it.
-        sources: The roles of the other sidecars that `carried` and `copied` came from.
-        identity: The identity of the photo; None in format 1.
-        revision: When the marker was written, in nanoseconds since 1970; 0 in format 1.
-        library: The path of the model directory that holds the photo's record.
-    """
-
-    batches: tuple[KeywordSet, ...] = ()
-    removed: KeywordSet = field(default_factory=KeywordSet)
-    preexisting: KeywordSet = field(default_factory=KeywordSet)
-    carried: KeywordSet | None = None
-    copied: Mapping[str, str] | None = None
-    sources: tuple[str, ...] = ()
-    identity: str | None = None
-    revision: int = 0
-    library: str | None = None
-
-    @property
-    def added(self) -> KeywordSet:
-        """The labels of all batches."""
-        return self.batches[0] if len(self.batches) == 1 else KeywordSet(*self.batches)
-
-    @classmethod
-    def read(cls, xmp: XmpDocument) -> Self | None:
-        """Return the marker in `xmp`, or None if it has none."""
-        if not (values := _read_marker_values(xmp)):
-            return None
-
-        def get_text(marker_field: XmpField) -> str | None:
-            return next(iter(values[marker_field.tag]), None)
-
-        def get_integers(marker_field: XmpField) -> list[int]:
-            return [int(text) for text in (get_text(marker_field) or "").split() if text.isdecimal() and len(text) < 20]
-
-        def get_keywords(marker_field: XmpField) -> list[tuple[str, ...]]:
-            return [tuple(map(unquote, split_levels(text))) for text in values[marker_field.tag]]
-
-        added = iter(get_keywords(_ADDED))
-        batches = [KeywordSet(islice(added, min(size, 2**31))) for size in get_integers(_BATCH_SIZES)]
-        follows, revision = get_text(_FOLLOWS) == "True", next(iter(get_integers(_REVISION)), 0)
-        # Format 1 has no `Created`. The toolkit name shows that tagloom created the file and nobody rewrote it.
-        is_created = get_text(_CREATED) == "True" or (not revision and follows and get_toolkit(xmp) == "tagloom")
-        copied = {name: digest for digest, _, name in (text.partition(" ") for text in values[_COPIED.tag])}
-        marker = cls(
-            tuple(filter(None, [*batches, KeywordSet(added)])),
-            KeywordSet(get_keywords(_REMOVED)),
-            KeywordSet(get_keywords(_PREEXISTING)),
-            KeywordSet(get_keywords(_CARRIED)) if follows else None,
-            copied if is_created else None,
-            tuple(values[_SOURCES.tag]),
-            get_text(_PHOTO),
-            revision,
-            get_text(_LIBRARY),
-        )
-        return marker if marker.batches or marker.removed or follows or revision or marker.library else None
-
-    def to_properties(self) -> dict[XmpField, list[str]]:
-        """Return the items of each XMP property. An empty list means that the property is absent."""
-        sizes = " ".join(str(len(batch)) for batch in self.batches[:-1])
-        simple_values = {
-            _BATCH_SIZES: sizes,
-            _FOLLOWS: self.carried is not None and "True",
-            _CREATED: self.copied is not None and "True",
-            _PHOTO: self.identity,
-            _REVISION: self.revision and str(self.revision),
-            _LIBRARY: self.library,
-        }
-        return {
-            _ADDED: [text for batch in self.batches for text in _format_keywords(batch)],
-            _REMOVED: _format_keywords(self.removed),
-            _PREEXISTING: _format_keywords(self.preexisting),
-            _CARRIED: _format_keywords(self.carried or KeywordSet()),
-            _COPIED: [f"{digest} {name}" for name, digest in sorted((self.copied or {}).items())],
-            _SOURCES: list(self.sources),
-        } | {marker_field: [value] if value else [] for marker_field, value in simple_values.items()}
-
-
-def _read_marker_values(xmp: XmpDocument) -> defaultdict[str, list[str]]:
-    """Return the items of each property in tagloom's namespace, in one pass over `xmp`."""
-    prefix = f"{{{NAMESPACE}}}"
-    values: defaultdict[str, list[str]] = defaultdict(list)
-    for description in xmp.get_descriptions():
-        for name, value in description.items():
-            if name.startswith(prefix):
-                values[name].append(value)
-        for element in description.iterchildren(f"{prefix}*"):
-            values[str(element.tag)] += map(get_item_text, list(element.iter(f"{RDF}li")) or [element])
-    return values
-
-
-def get_toolkit(xmp: XmpDocument) -> str:
-    """Return `x:xmptk`, the name of the library that last serialized the document."""
-    return xmp.tree.getroot().get("{adobe:ns:meta/}xmptk", "")
-
-
-def _format_keywords(keywords: KeywordSet) -> list[str]:
-    return ["|".join(level.replace("%", "%25").replace("|", "%7C") for level in keyword) for keyword in keywords]
 
 
 @dataclass(frozen=True, slots=True)
 class FileRecord:
-    """The library's state of one file, as last observed.
+    """The state of one file, as last observed. The field names are the stored format.
 
     Attributes:
-        marker: The marker's `batches` (those labels still in the file), `preexisting`, `carried` and `revision`.
+        batches: The marker's labels that are still in the file. `preexisting`, `carried` and `revision` are its too.
         tags_list: The items seen in `digiKam:TagsList`, the only field that Immich edits.
         confirmed: The labels whose disappearance would be a removal: a photo tool has kept them in a rewrite, or they
             have disappeared and been written again once already.
-        lost: The labels that have disappeared without evidence since `marker.revision`.
+        lost: The labels that have disappeared without evidence since `revision`.
         retracted: The removed labels that a tool may write back by itself: those that remain in another field, and
             those that another program took out of a darktable sidecar.
-        checksum: The checksum of the file when `marker.revision` was first observed.
+        checksum: The checksum of the file when `revision` was first observed.
         removed_at: The modification time, in nanoseconds, of the file in which a removal was observed.
     """
 
-    marker: ProvenanceMarker = field(default_factory=ProvenanceMarker)
-    tags_list: KeywordSet = field(default_factory=KeywordSet)
-    confirmed: KeywordSet = field(default_factory=KeywordSet)
-    lost: KeywordSet = field(default_factory=KeywordSet)
-    retracted: KeywordSet = field(default_factory=KeywordSet)
+    batches: tuple[_Keywords, ...] = ()
+    preexisting: _Keywords = field(default_factory=KeywordSet)
+    carried: _Keywords | None = None
+    revision: int = 0
+    tags_list: _Keywords = field(default_factory=KeywordSet)
+    confirmed: _Keywords = field(default_factory=KeywordSet)
+    lost: _Keywords = field(default_factory=KeywordSet)
+    retracted: _Keywords = field(default_factory=KeywordSet)
     checksum: str = ""
     removed_at: int = 0
 
+    @property
+    def added(self) -> KeywordSet:
+        return KeywordSet(*self.batches)
+
     def __bool__(self) -> bool:
-        marker = self.marker
-        return bool(marker.batches or marker.revision or marker.carried is not None or self.tags_list or self.retracted)
+        return bool(self.batches or self.revision or self.carried is not None or self.tags_list or self.retracted)
 
 
 @dataclass(frozen=True, slots=True)
 class PhotoRecord:
-    """The library's record of one copy of a photo. It outlives an editor that drops the marker.
+    """The record of one copy of a photo. The field names are the stored format.
 
     Attributes:
         path: The absolute path of the image file.
         stamp: Its inode and modification time, which a rename keeps.
         written_at: The modification time, in nanoseconds, of the first file that received a label; 0 if unknown.
-        files: The state of the image files and the sidecars, by role.
+        files: The state of the image files and the sidecars, by suffix.
         removed: The labels that the user removed.
         uncertain: Keywords that are probably tagloom's labels, without proof. They are neither learned nor removed.
+        withdrawn: The labels that the files had earlier, which a photo server's database may still hold.
+        former_identities: The identities that the photo had before it was saved again in place.
     """
 
     path: str
     stamp: str = ""
     written_at: int = 0
     files: Mapping[str, FileRecord] = field(default_factory=dict)
-    removed: KeywordSet = field(default_factory=KeywordSet)
-    uncertain: KeywordSet = field(default_factory=KeywordSet)
+    removed: _Keywords = field(default_factory=KeywordSet)
+    uncertain: _Keywords = field(default_factory=KeywordSet)
+    withdrawn: _Keywords = field(default_factory=KeywordSet)
+    former_identities: tuple[str, ...] = ()
 
     @property
     def labels(self) -> KeywordSet:
         """All labels that tagloom wrote, or probably wrote, and that were in a file when last observed."""
-        return KeywordSet(*(file.marker.added for file in self.files.values()), self.uncertain)
-
-    @classmethod
-    def parse(cls, key: str, text: str) -> Self:
-        """Parse a stored record of format 1 or 2."""
-        stored = json.loads(text)
-        if "fingerprint" in stored:
-            batches = (_parse_keywords(stored["added"]),)
-            carried = {role: _parse_keywords(keywords) for role, keywords in stored["carried"].items()}
-            files = {role: FileRecord(ProvenanceMarker(batches, carried=carried[role])) for role in carried}
-            files[LEGACY_ROLE] = FileRecord(ProvenanceMarker(batches))
-            path = key.removeprefix(f"{stored['fingerprint']}:")
-            return cls(path, files=files, removed=_parse_keywords(stored["removed"]))
-        files = {
-            role: FileRecord(
-                ProvenanceMarker(
-                    tuple(map(_parse_keywords, file["batches"])),
-                    preexisting=_parse_keywords(file["preexisting"]),
-                    carried=None if file["carried"] is None else _parse_keywords(file["carried"]),
-                    revision=file["revision"],
-                ),
-                _parse_keywords(file["tags_list"]),
-                _parse_keywords(file["confirmed"]),
-                _parse_keywords(file["lost"]),
-                _parse_keywords(file["retracted"]),
-                file["checksum"],
-                file["removed_at"],
-            )
-            for role, file in stored["files"].items()
-        }
-        removed, uncertain = _parse_keywords(stored["removed"]), _parse_keywords(stored["uncertain"])
-        return cls(stored["path"], stored["stamp"], stored["written_at"], files, removed, uncertain)
-
-    def serialize(self) -> str:
-        """Return the record as format-2 JSON. Equal records give equal text."""
-        files = {
-            role: {
-                "batches": [sorted(batch) for batch in file.marker.batches],
-                "preexisting": sorted(file.marker.preexisting),
-                "carried": None if file.marker.carried is None else sorted(file.marker.carried),
-                "revision": file.marker.revision,
-                "tags_list": sorted(file.tags_list),
-                "confirmed": sorted(file.confirmed),
-                "lost": sorted(file.lost),
-                "retracted": sorted(file.retracted),
-                "checksum": file.checksum,
-                "removed_at": file.removed_at,
-            }
-            for role, file in self.files.items()
-        }
-        stored: dict[str, Any] = {"path": self.path, "stamp": self.stamp, "written_at": self.written_at, "files": files}
-        stored |= {"removed": sorted(self.removed), "uncertain": sorted(self.uncertain)}
-        return json.dumps(stored, sort_keys=True, separators=(",", ":"))
+        return KeywordSet(*(file.added for file in self.files.values()), self.uncertain)
 
 
-def _parse_keywords(lists: list[list[str]]) -> KeywordSet:
-    return KeywordSet(map(tuple, lists))
+# pydantic's own JSON functions refuse the surrogates in a path that is not UTF-8.
+_RECORD_ADAPTER = TypeAdapter(PhotoRecord)
+
+
+def _parse_record(text: str) -> PhotoRecord:
+    return _RECORD_ADAPTER.validate_python(json.loads(text))
 
 
 class RecordStore(Protocol):
@@ -267,12 +107,12 @@ class ProvenanceIndex:
     """The records of one library in memory, with the changes that are not saved yet.
 
     Args:
-        records: Key -> stored record. A key is `IDENTITY:PATH_CHECKSUM`, or `SAMPLE_CHECKSUM:PATH` in format 1.
+        records: `IDENTITY:PATH_CHECKSUM` -> stored record.
         identify: Returns the identity of an image file.
 
     Attributes:
-        unmarked_labels: (Image path, role) -> the labels that this run has seen in that file without a marker. The run
-            may change the file before it reads a copy of it.
+        unmarked_labels: (Image path, suffix) -> the labels that this run has seen in that file without a marker. The
+            run may change the file before it reads a copy of it.
     """
 
     def __init__(
@@ -285,12 +125,11 @@ class ProvenanceIndex:
         self._changed_identities: set[str] = set()
         # A deleted record stays here: another copy of the photo, read later in the same run, may need it.
         self._by_checksum: dict[str, dict[str, str]] = defaultdict(dict)
-        self._legacy_keys: dict[str, str] = {}
+        self._has_format_1 = False
         for key, text in self._stored.items():
-            checksum, _, location = key.partition(":")
+            checksum = key.partition(":")[0]
             if len(checksum) != _IDENTITY_LENGTH:
-                checksum = json.loads(text)["fingerprint"]
-                self._legacy_keys[location if key.startswith(checksum) else key] = key
+                (checksum, text), self._has_format_1 = upgrade_record(key, text), True
             self._by_checksum[checksum][key] = text
 
     def __bool__(self) -> bool:
@@ -303,19 +142,20 @@ class ProvenanceIndex:
 
     def find_records(self, source: FileSource, identity: str) -> dict[str, PhotoRecord]:
         """Return key -> record for every copy of the picture in `source`, at any path."""
-        texts = dict(self._by_checksum.get(identity, {}))
-        if self._legacy_keys:
-            texts |= self._by_checksum.get(compute_legacy_checksum(source), {})
-        return {key: PhotoRecord.parse(key, text) for key, text in texts.items()}
+        checksums = [identity]
+        if self._has_format_1:
+            checksums += [compute_sample_checksum(source), str(source.resolve()) if isinstance(source, Path) else ""]
+        texts = (item for checksum in checksums for item in self._by_checksum.get(checksum, {}).items())
+        return {key: _parse_record(text) for key, text in texts}
+
+    def get_all_records(self) -> list[PhotoRecord]:
+        """Return the records of all photos."""
+        texts = (item for texts in self._by_checksum.values() for item in texts.items())
+        return [_parse_record(text) for key, text in texts if self.contains(key)]
 
     def get_texts(self, identity: str) -> list[str]:
         """Return the stored form of the records of every copy of the photo `identity`, staged changes included."""
         return [text for key, text in sorted(self._by_checksum.get(identity, {}).items()) if self.contains(key)]
-
-    def find_legacy_record(self, path: str) -> tuple[str, PhotoRecord] | None:
-        """Return the key and the format-1 record at `path`, whichever picture it was for."""
-        key = self._legacy_keys.get(path)
-        return (key, PhotoRecord.parse(key, self._stored[key])) if key and self.contains(key) else None
 
     def contains(self, key: str) -> bool:
         """Return whether the record `key` exists once the changes are saved."""
@@ -323,7 +163,8 @@ class ProvenanceIndex:
 
     def update(self, identity: str, record: PhotoRecord, *, is_kept: bool, replaced_key: str | None = None) -> None:
         """Stage `record`, or its deletion unless `is_kept`, and the deletion of the record `replaced_key`."""
-        key, text = f"{identity}:{compute_checksum(os.fsencode(record.path))[:32]}", record.serialize()
+        key = _make_key(identity, record.path)
+        text = json.dumps(_RECORD_ADAPTER.dump_python(record), sort_keys=True, separators=(",", ":"))
         if is_kept:
             self._by_checksum[identity][key] = text
         for changed_key, value in {replaced_key or key: None, key: text if is_kept else None}.items():
@@ -358,23 +199,27 @@ class ProvenanceIndex:
         self._changes, self._changed_identities = {}, set()
 
 
-def iter_records(store: RecordStore) -> Iterator[PhotoRecord]:
-    """Yield every record in `store`."""
-    return (PhotoRecord.parse(key, text) for key, text in store.read_records().items())
+def transfer_records(store: RecordStore, old_identity: str, new_identity: str, path: Path) -> None:
+    """Give the record of the photo at `path`, which was saved again in place, to its new identity."""
+    texts = store.read_records(prefix=f"{old_identity}:") | store.read_records(prefix=f"{new_identity}:")
+    location = get_record_path(path)
+    if text := texts.get(old_key := _make_key(old_identity, location)):
+        old, index = _parse_record(text), ProvenanceIndex(texts)
+        # A `write` between the save and this call has started a record, which has the later state of the files.
+        new = _parse_record(texts.get(_make_key(new_identity, location), text))
+        record = replace(
+            new if new.labels else old,
+            removed=old.removed | new.removed,
+            former_identities=(*old.former_identities, old_identity),
+        )
+        index.update(new_identity, record, is_kept=True, replaced_key=old_key)
+        index.save(store, is_writer=True)
 
 
-def compute_legacy_checksum(source: FileSource) -> str:
-    """Return the checksum by which format 1 recognized a picture: of at most 64 KiB of its data. Empty on failure."""
-    with suppress(TagloomError, StructureError, ValueError, StopIteration), open_source(source) as stream:
-        format_name, view = detect_image_format(stream), FileView(stream)
-        start, size = max(0, view.size // 2 - _LEGACY_SAMPLE_BYTES), _LEGACY_SAMPLE_BYTES
-        if format_name == "JPEG":
-            *_, scan_header = jpeg.iter_segments(view, header_only=True)
-            start = scan_header.extent.end
-        elif format_name == "PNG":
-            chunk = next(extent for chunk_type, extent in png.iter_chunks(view) if chunk_type == b"IDAT")
-            # Format 1 sampled from the chunk's type, and so left out its last four bytes.
-            start, size = chunk.start - 4, min(size, chunk.end - chunk.start)
-        stream.seek(start)
-        return compute_checksum(stream.read(size))[:32]
-    return ""
+def get_record_path(image_path: Path) -> str:
+    """Return the path under which an image file is recorded. A link to a file is a copy of its own."""
+    return str(image_path.parent.resolve() / image_path.name)
+
+
+def _make_key(identity: str, path: str) -> str:
+    return f"{identity}:{compute_checksum(os.fsencode(path))[:32]}"

@@ -1,203 +1,266 @@
-"""Applying plans to files, and keeping the library's records in step with them."""
+"""A photo's files as a target: its sidecars and, on request, its image files."""
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from tagloom.atomic_io import STAGING_PREFIX, stage_file
 from tagloom.connectors.files.exiftool_writer import ExifTool
 from tagloom.connectors.files.keywords import PhotoKeywords
-from tagloom.connectors.files.photo_tools import DarktableLibrary, Tool, select_targets
-from tagloom.connectors.files.planner import FileChange, KeywordRenamer, PhotoPlan, PlanOptions, plan_undo, plan_write
+from tagloom.connectors.files.photo_tools import ANY_TOOL, TOOLS, DarktableLibrary
+from tagloom.connectors.files.planner import FileEdit, PhotoPlanner
 from tagloom.connectors.files.provenance import ProvenanceIndex
-from tagloom.errors import ImageError, MetadataError, StorageError, TooLargeError, UsageError
-from tagloom.images import Photo, escape_path, read_image_bytes
+from tagloom.connectors.target import Outcome, TagChange, TagState, TargetItem, TargetOptions
+from tagloom.errors import ImageError, MetadataError, StorageError, TagloomError, TooLargeError, UsageError
+from tagloom.images import DiscoveryReport, Fingerprint, Photo, escape_path, find_photos, read_image_bytes
 from tagloom.images.containers import read_metadata_blocks
+from tagloom.images.exclusions import IgnorePatterns
 from tagloom.images.files import get_file_stamp
+from tagloom.images.photo import fold_name
 from tagloom.metadata.fields import KeywordSet
 from tagloom.repository import ModelRepository
 
-# Each file's marker is enough to recover from a kill, so the library's records are saved in batches.
-_RECORDS_PER_TRANSACTION = 256
 
-
-@dataclass(slots=True)
-class PhotoResult:
-    """The outcome of `write` or `undo` for one photo.
-
-    Attributes:
-        photo: The photo.
-        changes: The changes that were made, or that a dry run would make. There may be some despite an `error`.
-        error: Why the photo could not be processed.
-        withheld: The labels that are not written because the user removed them.
-        notes: What else the user should know.
-    """
+@dataclass(frozen=True, slots=True)
+class FilesItem(TargetItem):
+    """A photo, or a path that yields none and the reason why."""
 
     photo: Photo
-    changes: list[FileChange] = field(default_factory=list)
     error: str | None = None
-    withheld: KeywordSet = field(default_factory=KeywordSet)
-    notes: list[str] = field(default_factory=list)
 
 
-class SidecarWriter:
-    """Writes and undoes labels for one model directory. Closing it saves the library's records.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FilesState(TagState):
+    keywords: PhotoKeywords
 
-    Args:
-        repository: The model directory.
-        tool: The photo tool whose sidecars to write; by default those that a photo has.
-        embed: Whether to write into the image files that can hold XMP.
-        dry_run: Whether to change nothing.
-        reset: Whether to forget which labels the user removed.
-        encoding: The encoding of EXIF and IPTC text that is not UTF-8.
-        rename: Applies the library's renames, merges and deletions to labels written earlier.
-        darktable_library: The path of darktable's database, if it is not in a usual location.
+
+@dataclass(slots=True, kw_only=True)
+class FilesPlan(Outcome):
+    keywords: PhotoKeywords
+    is_reset: bool = False
+
+
+class FilesTarget:
+    """The photos in and under `paths`, without those that match a pattern in `ignore`. Close it after use.
 
     Raises:
-        UsageError: `embed` is set and ExifTool is not installed.
+        UsageError: `options.embed` is set and ExifTool is not installed.
     """
 
+    name = "files"
+
     def __init__(
-        self,
-        repository: ModelRepository,
-        *,
-        tool: Tool | None = None,
-        embed: bool = False,
-        dry_run: bool = False,
-        reset: bool = False,
-        encoding: str | None = None,
-        rename: KeywordRenamer | None = None,
-        darktable_library: Path | None = None,
+        self, paths: Sequence[Path], repository: ModelRepository, options: TargetOptions, *, ignore: Sequence[str] = ()
     ) -> None:
-        self._repository, self._tool, self._embed, self._dry_run = repository, tool, embed, dry_run
-        self._options = PlanOptions(tool == "digikam", reset, _format_model_path(repository.path), encoding, rename)
-        self._darktable_library = DarktableLibrary(darktable_library)
-        records = repository.library.provenance.read_records() if repository.has_library else {}
-        self._index = ProvenanceIndex(records, self._identify)
-        self._identities: dict[Path, str] = {}
-        self._swept_directories: set[Path] = set()
-        self._is_library_writable = True
+        self.options, self._paths, self._repository, self._ignore = options, paths, repository, IgnorePatterns(ignore)
+        self._tool = TOOLS[options.tool] if options.tool else ANY_TOOL
+        self._darktable_library = DarktableLibrary(options.darktable_library)
+        self._library_path = _format_model_path(repository.path)
         self._resources = ExitStack()
-        self._exiftool: ExifTool | None = None
-        if embed:
-            self._start_exiftool()
+        self._skipped = DiscoveryReport()
+        self._identities: dict[Path, str] = {}
+        self._stamps: dict[Path, str | None] = {}
+        """The stamps of files from before they were read, or from just after they were written."""
+        self._planned_paths: set[Path] = set()
+        self._swept_directories: set[Path] = set()
+        self._counts: Counter[str] = Counter()
+        self._ignored_formats: Counter[str] = Counter()
+        self._indexes = {repository: self._read_index(repository)}
+        self._repositories: dict[str | None, ModelRepository] = {None: repository, self._library_path: repository}
+        if options.embed:
+            self._exiftool  # noqa: B018 - A missing ExifTool ends the run before it starts.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._resources:
-            self._save_records()
+        self._resources.close()
 
-    def check_library(self) -> None:
-        """Raise `UsageError` if the library could not record a write. Call this before any file is changed."""
+    def list_items(self) -> list[FilesItem]:
+        # Earlier releases wrote sidecars inside the libraries of photo applications.
+        found = find_photos(
+            *self._paths, skipped=self._skipped, ignore=self._ignore, enter_libraries=self.options.is_undo
+        )
+        directories: dict[Path, Path] = {}
+        items = {}
+        for photo in found:
+            directory = directories.get(parent := photo.path.parent) or directories.setdefault(parent, parent.resolve())
+            key = str(directory / photo.path.name)
+            items[key] = FilesItem(key, escape_path(photo.path), photo)
+        errors = self._skipped.errors
+        if not (items or errors):
+            errors = [(path, "no photo to process was found there") for path in self._paths[:1]]
+        failures = [FilesItem("", escape_path(path), Photo(path, None, ()), message) for path, message in errors]
+        return [*failures, *items.values()]
+
+    def has_item(self, key: str) -> bool:
+        return os.path.lexists(key)
+
+    def get_change_token(self, item: FilesItem, identity: str) -> str:
+        stamps = [(path.name, self._stamps.pop(path, None) or get_file_stamp(path)) for path in _list_files(item.photo)]
+        return repr(
+            (sorted(stamp for stamp in stamps if stamp[1]), self._indexes[self._repository].get_texts(identity))
+        )
+
+    def identify(self, item: FilesItem) -> Fingerprint:
+        if item.error:
+            raise ImageError(item.error)
+        fingerprint = self._repository.identify(item.photo.path)
+        self._identities[item.photo.path] = fingerprint.identity
+        return fingerprint
+
+    def open_image(self, item: FilesItem) -> Path:
+        return item.photo.path
+
+    def read_tags(self, items: Sequence[FilesItem]) -> Iterator[FilesState | TagloomError]:
+        self._planned_paths.clear()
+        for item in items:
+            if item.error or not item.photo.path.is_file():
+                yield ImageError(item.error or "there is no such file")
+                continue
+            self._stamps |= {path: get_file_stamp(path) for path in _list_files(item.photo)}
+            keywords = self._read_keywords(item.photo, self._repository)
+            if (repository := self._find_repository(keywords)) is not self._repository:
+                keywords = self._read_keywords(item.photo, repository)
+            yield FilesState(
+                user=keywords.claimed,
+                written=KeywordSet(*(file.labels for file in keywords.files)),
+                removed=keywords.get_removed_keywords(),
+                uncertain=keywords.uncertain,
+                capture=keywords.capture,
+                keywords=keywords,
+            )
+
+    def plan_change(self, item: FilesItem, state: FilesState, change: TagChange) -> FilesPlan:
+        keywords = state.keywords
+        plan = FilesPlan(item, keywords=keywords, is_reset=change.is_reset)
+        with _catch_errors(plan):
+            if change.added and not keywords.identity:
+                keywords = plan.keywords = replace(keywords, identity=self._get_identity(item.photo.path))
+            planner = PhotoPlanner(keywords, self.options, self._tool, self._library_path)
+            planner.plan_change(change)
+            # Two photos can share a file, by its name or through a link.
+            paths = {edit.file.path.resolve(): edit for edit in planner.edits}
+            edits = [edit for path, edit in paths.items() if path not in self._planned_paths]
+            for edit in edits:
+                self._check_edit(edit, item.photo)
+            self._planned_paths |= paths.keys()
+            self._count_edits(edits, item.photo)
+            plan.edits, plan.notes = [*edits], [*keywords.warnings, *planner.notes]
+        return plan
+
+    def apply_plans(self, plans: Sequence[FilesPlan]) -> list[Outcome]:
+        """Each file's marker is enough to recover from a kill, so the records are saved once for the batch."""
         try:
-            if not self._dry_run:
-                self._repository.library.provenance.save_records({"probe": None})
-        except StorageError as error:
-            raise UsageError(
-                f"Nothing was written, because the model directory {escape_path(self._repository.path)} cannot record "
-                f"which labels are tagloom's. Use a writable copy of it. {error}"
-            ) from error
-
-    def get_record_texts(self, identity: str) -> list[str]:
-        """Return the stored form of the library's records of the photo `identity`."""
-        return self._index.get_texts(identity)
-
-    def read_keywords(self, photo: Photo, identity: str | None = None) -> PhotoKeywords:
-        """Read the metadata of `photo`. Pass its `identity`, if it is known, to avoid computing it again."""
-        self._identities = {photo.path: identity} if identity else {}
-        return PhotoKeywords.read(photo, self._index, encoding=self._options.encoding)
-
-    def write(self, keywords: PhotoKeywords, labels: KeywordSet, rejected: KeywordSet) -> PhotoResult:
-        """Add `labels` to the photo of `keywords`, and take back those of tagloom's labels that are `rejected`."""
-        photo, result = keywords.photo, PhotoResult(keywords.photo)
-        with _catch_errors(result):
-            if not keywords.identity and labels:
-                keywords = replace(keywords, identity=self._identify(photo.path))
-            targets = select_targets(photo, self._tool, embed=self._embed)
-            plan = plan_write(keywords, labels, rejected, targets, self._options)
-            self._check_darktable_library(keywords, plan)
-            self._apply_plan(keywords, plan, result)
-        return result
-
-    def undo(self, keywords: PhotoKeywords) -> PhotoResult:
-        """Take out everything that tagloom provably wrote to the files of the photo of `keywords`."""
-        result = PhotoResult(keywords.photo)
-        with _catch_errors(result):
-            self._apply_plan(keywords, plan_undo(keywords, self._options), result)
-        return result
-
-    def _identify(self, path: Path) -> str:
-        return self._identities.get(path) or self._repository.identify(path).identity
-
-    def _start_exiftool(self) -> ExifTool:
-        if self._exiftool is None:
-            self._exiftool = ExifTool()
-            self._resources.callback(self._exiftool.close)
-        return self._exiftool
-
-    def _check_darktable_library(self, keywords: PhotoKeywords, plan: PhotoPlan) -> None:
-        """darktable offers to replace its edits with those of a changed sidecar, even if that has none."""
-        safe_paths = {sidecar.path for sidecar in keywords.sidecars if sidecar.is_darktable_sidecar}
-        for change in plan.changes:
-            image = change.path.with_suffix("")
-            is_unsafe = change.added and change.path not in safe_paths and image in keywords.photo.files
-            if is_unsafe and self._darktable_library.contains(image):
-                raise MetadataError(
-                    "darktable keeps its edits only in its database, and a sidecar without them could replace them. "
-                    "Select the photo in darktable, choose 'write sidecar files', and run this command again"
-                )
-
-    def _apply_plan(self, keywords: PhotoKeywords, plan: PhotoPlan, result: PhotoResult) -> None:
-        result.withheld, result.notes = plan.withheld, [*keywords.warnings, *plan.notes]
-        for change in plan.changes:
-            _check_writable(change.path)
-        if self._dry_run:
-            result.changes = plan.changes
-            return
-        try:
-            for change in plan.changes:
-                self._sweep_directory(change.path.parent)
-                if change.is_embedded:
-                    self._save_packet(change, keep_time=keywords.capture.taken_at is None)
-                else:
-                    save_sidecar(change.path, change.before, change.after)
-                result.changes.append(change)
+            return list(map(self._apply_plan, plans))
         finally:
-            self.update_record(keywords, result.changes)
-
-    def update_record(self, keywords: PhotoKeywords, changes: list[FileChange]) -> None:
-        """Derive the record of the photo of `keywords` from its files as they are after `changes`."""
-        is_reset = self._options.reset and keywords.record.removed
-        if is_reset and keywords.identity:
-            self._index.update(keywords.identity, replace(keywords.record, removed=KeywordSet()), is_kept=True)
-        if changes or is_reset:
-            self.read_keywords(_update_siblings(keywords.photo, changes), keywords.identity)
-        if self._index.change_count >= _RECORDS_PER_TRANSACTION:
-            self._save_records()
-
-    def _save_records(self) -> None:
-        if not self._dry_run and self._is_library_writable and self._repository.has_library:
-            try:
-                self._index.save(self._repository.library.provenance, is_writer=True)
-            except StorageError:
+            for repository, index in self._indexes.items():
                 # `write` has checked the library first. `undo` must work with a read-only one.
-                if os.access(self._repository.path, os.W_OK):
-                    raise
-                self._is_library_writable = False
+                with suppress(*([] if os.access(repository.path, os.W_OK) else [StorageError])):
+                    if repository.has_library:
+                        index.save(repository.library.provenance, is_writer=True)
 
-    def _save_packet(self, change: FileChange, *, keep_time: bool) -> None:
+    def format_notes(self) -> list[str]:
+        lines = self._skipped.format_summary()
+        if self._ignored_formats:
+            formats = ", ".join(f"{count:,} {name}" for name, count in self._ignored_formats.most_common())
+            lines.append(
+                f"With --for {self.options.tool}, only the sidecars of proprietary raw files are read, and not these: "
+                f"{formats}. Add --embed to write the labels into the images themselves."
+            )
+        if self._counts["relabelled"] and not (self.options.dry_run or self.options.is_undo):
+            step = self._tool.history_step if self._counts["without history"] else None
+            lines.append(step.format(count=self._counts["without history"]) if step else self._tool.next_step)
+        return lines
+
+    @cached_property
+    def _exiftool(self) -> ExifTool:
+        return self._resources.enter_context(closing(ExifTool()))
+
+    def _read_index(self, repository: ModelRepository) -> ProvenanceIndex:
+        records = repository.library.provenance.read_records() if repository.has_library else {}
+        return ProvenanceIndex(records, self._get_identity)
+
+    def _get_identity(self, path: Path) -> str:
+        if path not in self._identities:
+            self._identities[path] = self._repository.identify(path).identity
+        return self._identities[path]
+
+    def _read_keywords(self, photo: Photo, repository: ModelRepository) -> PhotoKeywords:
+        return PhotoKeywords.read(photo, self._indexes[repository], encoding=self.options.encoding)
+
+    def _find_repository(self, keywords: PhotoKeywords) -> ModelRepository:
+        """Return the model directory whose records `undo` uses: the one that a marker names, if it still exists."""
+        library = next((file.marker.library for file in keywords.files if file.marker and self.options.is_undo), None)
+        if library not in self._repositories:
+            self._repositories[library] = self._repository
+            with suppress(TagloomError, OSError, RuntimeError, ValueError):
+                if library and (path := Path(library).expanduser()).resolve() != self._repository.path.resolve():
+                    repository = self._resources.enter_context(ModelRepository.open(path))
+                    if repository.has_library:  # A marker never causes one to be created.
+                        self._indexes[repository], self._repositories[library] = (
+                            self._read_index(repository),
+                            repository,
+                        )
+        return self._repositories[library]
+
+    def _check_edit(self, edit: FileEdit, photo: Photo) -> None:
+        path = edit.file.path
+        if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
+            raise MetadataError(f"{escape_path(path.name)} is read-only")
+        # darktable offers to replace its edits with those of a changed sidecar, even if that has none.
+        images = (image for image in photo.files if fold_name(f"{image.name}.xmp") == fold_name(path.name))
+        if edit.added and not edit.file.is_darktable_sidecar and any(map(self._darktable_library.contains, images)):
+            raise MetadataError(
+                "darktable keeps its edits only in its database, and a sidecar without them could replace them. "
+                "Select the photo in darktable, choose 'write sidecar files', and run this command again"
+            )
+
+    def _count_edits(self, edits: list[FileEdit], photo: Photo) -> None:
+        self._counts["relabelled"] += any(edit.added or edit.removed for edit in edits)
+        self._counts["without history"] += sum(not edit.file.is_darktable_sidecar for edit in edits)
+        is_ignored = self._tool.reads_only_raw_sidecars and not photo.has_proprietary_raw
+        if is_ignored and any(edit.added for edit in edits) and all(edit.file.is_sidecar for edit in edits):
+            self._ignored_formats[escape_path(photo.path.suffix[1:]).upper() or "other"] += 1
+
+    def _apply_plan(self, plan: FilesPlan) -> Outcome:
+        keywords, outcome = plan.keywords, Outcome(plan.item, notes=plan.notes)
+        names = dict.fromkeys(keywords.photo.sibling_names, True)
+        with _catch_errors(outcome):
+            for edit in cast("list[FileEdit]", plan.edits):
+                path = edit.file.path
+                self._sweep_directory(path.parent)
+                if edit.file.is_sidecar:
+                    save_sidecar(path, edit.before, edit.after)
+                    names[path.name] = edit.after is not None
+                else:
+                    self._save_packet(edit, keep_time=keywords.capture.taken_at is None)
+                self._stamps[path] = get_file_stamp(path)
+                outcome.edits.append(edit)
+        is_reset = plan.is_reset and keywords.record.removed
+        if is_reset and keywords.identity:
+            record = replace(keywords.record, removed=KeywordSet())
+            self._indexes[self._repository].update(keywords.identity, record, is_kept=True)
+        if outcome.edits or is_reset:  # The record is always derived from the files.
+            photo = replace(keywords.photo, sibling_names=tuple(name for name, exists in names.items() if exists))
+            outcome.item = FilesItem(plan.item.key, plan.item.name, photo)
+            for repository in {self._repository, self._find_repository(keywords)}:
+                self._read_keywords(photo, repository)
+        return outcome
+
+    def _save_packet(self, edit: FileEdit, *, keep_time: bool) -> None:
         """Replace an image's packet. `keep_time` is for a photo that tools date by its modification time."""
-        path = change.path
+        path = edit.file.path
         stamp, status, content = get_file_stamp(path), path.stat(), read_image_bytes(path)
-        if next(iter(read_metadata_blocks(content).xmp_packets), None) != change.before:
+        if next(iter(read_metadata_blocks(content).xmp_packets), None) != edit.before:
             raise _make_conflict_error(path)
-        content = self._start_exiftool().replace_packet(content, change.after)
+        content = self._exiftool.replace_packet(content, edit.after)
         with stage_file(path) as staging_path:
             staging_path.write_bytes(content)
             if get_file_stamp(path) != stamp:
@@ -215,11 +278,8 @@ class SidecarWriter:
                     path.unlink()
 
 
-def _update_siblings(photo: Photo, changes: list[FileChange]) -> Photo:
-    """Return `photo` with the sidecars that exist after `changes`."""
-    names = dict.fromkeys(photo.sibling_names, True)
-    names |= {change.path.name: change.after is not None for change in changes if not change.is_embedded}
-    return replace(photo, sibling_names=tuple(name for name, exists in names.items() if exists))
+def _list_files(photo: Photo) -> list[Path]:
+    return [photo.path.with_name(name) for name in photo.sibling_names]
 
 
 def save_sidecar(path: Path, before: bytes | None, after: bytes | None) -> None:
@@ -244,18 +304,13 @@ def save_sidecar(path: Path, before: bytes | None, after: bytes | None) -> None:
 
 
 @contextmanager
-def _catch_errors(result: PhotoResult) -> Iterator[None]:
+def _catch_errors(outcome: Outcome) -> Iterator[None]:
     try:
         yield
     except (MetadataError, ImageError, TooLargeError, UsageError) as error:
-        result.error = str(error)
+        outcome.error = str(error)
     except OSError as error:
-        result.error = f"its files cannot be written: {error.strerror}"
-
-
-def _check_writable(path: Path) -> None:
-    if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
-        raise MetadataError(f"{escape_path(path.name)} is read-only")
+        outcome.error = f"its files cannot be written: {error.strerror}"
 
 
 def _make_conflict_error(path: Path) -> MetadataError:

@@ -7,7 +7,7 @@ from copy import deepcopy
 from lxml import etree
 
 from tagloom.connectors.files.attribution import subtract_keywords
-from tagloom.connectors.files.provenance import ProvenanceMarker
+from tagloom.connectors.files.marker import ProvenanceMarker
 from tagloom.metadata.fields import Keyword, KeywordSet, fold_keyword, make_flat_keyword
 from tagloom.metadata.xmp import (
     ACDSEE_CATEGORIES,
