@@ -20,6 +20,10 @@ MAX_FEEDBACK_BYTES = 32 * 2**20
 MAX_FEEDBACK_PAIRS = 1_000_000
 """The number of ids times the number of labels in one edit. It bounds how long an edit blocks other writers."""
 MAX_TERMS = 50_000
+MAX_TERM_DEPTH = 32
+MAX_TERM_PARENTS = 32
+MAX_TERM_SYNONYMS = 1_000
+MAX_DESCRIPTION_LENGTH = 10_000
 MAX_GROUPS = 256
 MAX_VOCABULARY_BYTES = 32 * 2**20
 MAX_FILTER_TAGS = 32

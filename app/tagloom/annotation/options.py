@@ -25,6 +25,8 @@ class AnnotationOptions:
     """Accept each label only from the score at which its held-out precision reaches this."""
     origin: LabelOrigin | None = None
     """List only the labels of this origin."""
+    accepted_only: bool = False
+    """Omit the labels that are not accepted."""
 
 
 class AnnotationArguments(TypedDict, total=False):

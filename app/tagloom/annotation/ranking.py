@@ -138,7 +138,11 @@ def _rank_kind(
             if is_accepted and label.kind == kind and vocabulary.get_label_column(label) is None
             if vocabulary.allows_label(label) and (kind != "tag" or _remove_known_tags([label.name], options))
         ]
-        labels += [_make_scored_label(vocabulary, *cell) for cell in zip(*image_best, strict=True) if cell[1] >= 0]
+        labels += [
+            _make_scored_label(vocabulary, column, score, is_accepted)
+            for column, score, is_accepted in zip(*image_best, strict=True)
+            if score >= 0 and (is_accepted or not options.accepted_only)
+        ]
         lists.append(_truncate_labels(labels, options))
     return lists
 

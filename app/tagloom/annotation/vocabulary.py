@@ -278,7 +278,8 @@ class ServedVocabulary:
     def _find_duplicates(self) -> BoolArray:
         """Mark the starter labels that name a library label: as the other kind, a plural, or a synonym of its term."""
         is_duplicate = np.zeros(len(self.cards), dtype=bool)
-        if (starter := self.model.starter) is None:
+        # Earlier versions keep their answers until they are trained again or there are terms.
+        if (starter := self.model.starter) is None or (self.model.manifest.format_version < 3 and not self.terms):
             return is_duplicate
         for card, term in zip(self.cards, self.card_terms, strict=True):
             for name in (card.label.leaf, *(term.synonyms if term else ())) if card.learned else ():

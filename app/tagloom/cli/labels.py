@@ -1,9 +1,9 @@
 """`tagloom labels` and `tagloom export-labels`: the vocabulary, its history, and people's labels as a table."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
 
@@ -13,17 +13,29 @@ from tagloom.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
     from tagloom.annotation.vocabulary import ServedVocabulary
-    from tagloom.library import Edit
+    from tagloom.connectors.vocabularies.formats import VocabularyFormat
+    from tagloom.curation.schemas import EditSummary
+    from tagloom.library import Edit, TermFields
     from tagloom.repository import ModelRepository
 
-KindOption = Annotated[Literal["tag", "concept"], typer.Option(help="The kind of the label.")]
+KindOption = Annotated[
+    Literal["tag", "concept"] | None, typer.Option(help="The kind of the label. Default: that of the existing one.")
+]
+
+_EXPORT_FORMATS: dict[str, VocabularyFormat] = {
+    ".csv": "csv",
+    ".ttl": "turtle",
+    ".rdf": "rdf-xml",
+    ".xml": "rdf-xml",
+    ".txt": "lightroom",
+}
 
 commands = typer.Typer(rich_markup_mode=None)
 
 
 @commands.callback(invoke_without_command=True)
 def select_model(context: typer.Context, model: ModelOption = None, as_json: JsonOption = False) -> None:
-    """List, rename, merge and delete labels. Without a subcommand, list them."""
+    """List and edit labels, and import or export a vocabulary. Without a subcommand, list them."""
     if context.invoked_subcommand is None:
         list_labels(model, as_json=as_json)
     else:  # These options are accepted before the subcommand too.
@@ -55,7 +67,7 @@ def list_labels(
 def rename_label(
     old_name: Annotated[str, typer.Argument(metavar="FROM")],
     new_name: Annotated[str, typer.Argument(metavar="TO")],
-    kind: KindOption = "tag",
+    kind: KindOption = None,
     model: ModelOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -67,12 +79,130 @@ def rename_label(
 
 
 @commands.command("delete")
-def delete_label(name: str, kind: KindOption = "tag", model: ModelOption = None, as_json: JsonOption = False) -> None:
+def delete_label(name: str, kind: KindOption = None, model: ModelOption = None, as_json: JsonOption = False) -> None:
     """Remove a label from the vocabulary. No photo or sidecar is changed."""
     from tagloom.curation import labels
 
     with _open_vocabulary(model) as (repository, vocabulary):
         _print_edit(labels.delete_label(repository.library, vocabulary, name, kind), as_json)
+
+
+@commands.command("set")
+def update_label(
+    name: str,
+    threshold: Annotated[
+        str | None, typer.Option(metavar="P", help="The score from which it is accepted, or `auto` for training's.")
+    ] = None,
+    synonym: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Repeatable. They replace the earlier synonyms.")
+    ] = None,
+    description: Annotated[str | None, typer.Option(metavar="TEXT", help="What its pictures show.")] = None,
+    group: Annotated[str | None, typer.Option(metavar="NAME", help="At most one label of a group applies.")] = None,
+    term_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Returned with each score.")] = None,
+    new_kind: Annotated[Literal["tag", "concept"] | None, typer.Option(help="Change its kind.")] = None,
+    kind: KindOption = None,
+    model: ModelOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Change the fields of one label. An empty text clears a field."""
+    from tagloom.curation import labels
+
+    values = {"synonyms": synonym, "description": description, "group": group, "id": term_id, "kind": new_kind}
+    fields = cast("TermFields", {field: value for field, value in values.items() if value is not None})
+    if threshold is not None:
+        try:
+            fields["threshold"] = None if threshold in {"", "auto"} else float(threshold)
+        except ValueError:
+            raise UsageError(f"--threshold must be a number from 0 to 1 or auto, got {threshold!r}.") from None
+    with _open_vocabulary(model) as (repository, vocabulary):
+        _print_edit(labels.update_label(repository.library, vocabulary, name, fields, kind), as_json)
+
+
+@commands.command("import")
+def import_vocabulary(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="SKOS, a Lightroom keyword list, or a table.")],
+    closed: Annotated[
+        bool | None, typer.Option("--closed/--open", help="Predict and accept only these terms. Default: as before.")
+    ] = None,
+    language: Annotated[str | None, typer.Option(metavar="TAG", help="For SKOS: the language of the names.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="The file's encoding, if not UTF-8.")] = None,
+    model: ModelOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Replace the vocabulary's terms with those of FILE, as one edit. It applies without training."""
+    from tagloom.curation import vocabulary
+    from tagloom.repository import ModelRepository
+
+    with ModelRepository.open(model, create=bool(model and not model.exists())) as repository:
+        with show_progress() as progress:
+            result = vocabulary.import_vocabulary(
+                repository, path, closed=closed, language=language, encoding=encoding, progress=progress
+            )
+        assert result.edit is not None
+        for warning in result.warnings:
+            print_warning(warning)
+        if names := result.edit.details.get("other_label_examples"):
+            print_warning(f"Labels outside the vocabulary stay on their images, such as: {', '.join(names)}")
+        _print_summary(result.edit, as_json)
+
+
+@commands.command("export")
+def export_vocabulary(
+    path: Annotated[
+        Path, typer.Argument(metavar="FILE", dir_okay=False, help=".csv, .ttl or .rdf (SKOS), or .txt (Lightroom).")
+    ],
+    model: ModelOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite FILE if it exists.")] = False,
+) -> None:
+    """Write the vocabulary's terms, with the library's other labels unless it is closed."""
+    from tagloom.atomic_io import write_atomically
+    from tagloom.curation import vocabulary
+    from tagloom.repository import ModelRepository
+
+    _check_output_path(path, _EXPORT_FORMATS, force)
+    with ModelRepository.open(model) as repository:
+        write_atomically(path, vocabulary.export_vocabulary(repository, _EXPORT_FORMATS[path.suffix.lower()]))
+    print_result(f"Wrote the vocabulary to {path}")
+
+
+@commands.command("close")
+def close_vocabulary(model: ModelOption = None, as_json: JsonOption = False) -> None:
+    """Predict and accept only the vocabulary's terms."""
+    with _open_vocabulary(model) as (repository, _):
+        _print_edit(repository.library.set_closed(True), as_json)
+
+
+@commands.command("open")
+def open_vocabulary(model: ModelOption = None, as_json: JsonOption = False) -> None:
+    """Predict and accept other labels beside the vocabulary's terms."""
+    with _open_vocabulary(model) as (repository, _):
+        _print_edit(repository.library.set_closed(False), as_json)
+
+
+@commands.command("precision")
+def list_operating_points(
+    name: Annotated[str | None, typer.Argument(metavar="[LABEL]", help="Measure only this label.")] = None,
+    kind: KindOption = None,
+    model: ModelOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what each --min-precision delivers on held-out images."""
+    from tagloom.curation.precision import measure_precision_curves
+
+    with _open_vocabulary(model) as (_, vocabulary):
+        curves = measure_precision_curves(vocabulary, name, kind)
+    for curve in curves:
+        if as_json:
+            print_json(curve.model_dump())
+            continue
+        print_result(f"{name or curve.kind.capitalize() + 's'}, on {curve.images:,} held-out images")
+        print_result(f"min-precision  precision  recall  coverage  {'threshold' if name else '   labels'}")
+        for point in curve.points:
+            precision, threshold = ("-" if x is None else f"{x:.3f}" for x in (point.precision, point.threshold))
+            rates = f"{precision:>11}{point.recall:8.3f}{point.coverage:10.3f}"
+            print_result(f"{point.min_precision:13.2f}{rates}{threshold if name else point.labels:>11}")
+    if not curves:
+        print_warning("There are no held-out scores, so --min-precision P accepts a label from a score of P.")
 
 
 @commands.command("suggest")
@@ -123,10 +253,7 @@ def export_labels(
     from tagloom.curation import labels
     from tagloom.repository import ModelRepository
 
-    if path.suffix.lower() not in {".csv", ".tsv"}:
-        raise UsageError(f"FILE must end in .csv or .tsv, got {path.name!r}.")
-    if path.exists() and not force:
-        raise UsageError(f"{path} exists. Pass --force to overwrite it.")
+    _check_output_path(path, (".csv", ".tsv"), force)
     with ModelRepository.open(model) as repository, show_progress() as progress:
         if not repository.has_library:
             raise ModelError(f"{repository.path} has no library, so there are no labels to export.")
@@ -136,6 +263,13 @@ def export_labels(
         print_result(
             f"Wrote thumbnails of {counts.thumbnail_count:,} images without a file to {counts.thumbnail_directory}"
         )
+
+
+def _check_output_path(path: Path, suffixes: Collection[str], force: bool) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"FILE must end in {' or '.join(suffixes)}, got {path.name!r}.")
+    if path.exists() and not force:
+        raise UsageError(f"{path} exists. Pass --force to overwrite it.")
 
 
 @contextmanager
@@ -150,9 +284,12 @@ def _open_vocabulary(model: Path | None) -> Iterator[tuple[ModelRepository, Serv
 def _print_edit(edit: Edit, as_json: bool) -> None:
     from tagloom.curation.schemas import EditSummary
 
-    summary = EditSummary.from_edit(edit)
+    _print_summary(EditSummary.from_edit(edit), as_json)
+
+
+def _print_summary(edit: EditSummary, as_json: bool) -> None:
     if as_json:
-        print_json(summary.model_dump(mode="json"))
+        print_json(edit.model_dump(mode="json"))
     else:
         suffix = " (undone)" if edit.undone else ""
-        print_result(f"{edit.id:>6}  {summary.created_at.astimezone():%Y-%m-%d %H:%M}  {summary.summary}{suffix}")
+        print_result(f"{edit.id:>6}  {edit.created_at.astimezone():%Y-%m-%d %H:%M}  {edit.summary}{suffix}")

@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from tagloom.annotation.vocabulary import ServedVocabulary
 from tagloom.atomic_io import compute_checksum, create_private_directory, stage_file, write_atomically
 from tagloom.connectors.tables.cells import format_text_cell
 from tagloom.curation.schemas import LabelSummary
-from tagloom.labels import LEVEL_SEPARATOR, Label, LabelKind, escape_unstorable
-from tagloom.library import Edit, Library, StoredOriginal
+from tagloom.errors import NotFoundError, UsageError
+from tagloom.labels import LEVEL_SEPARATOR, Label, LabelKind, escape_unstorable, fold_text
+from tagloom.library import Edit, FeedbackGroup, Library, StoredOriginal, TermFields
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
 
@@ -29,29 +31,71 @@ class ExportCounts(NamedTuple):
 
 
 def list_labels(repository: ModelRepository, vocabulary: ServedVocabulary) -> list[LabelSummary]:
-    """Return the labels of the served `vocabulary`, then those that only the library has so far."""
-    counts = [0] * len(vocabulary.cards)
-    untrained = []
-    for label, count in (repository.library.count_by_label() if repository.has_library else {}).items():
-        if (index := vocabulary.get_label_column(label)) is None:
-            fields = {"kind": label.kind, "name": label.name, "path": label.path}
-            untrained.append(
-                LabelSummary.model_validate({**fields, "threshold": 1, "library_count": count, "trained": False})
-            )
-        else:
-            counts[index] += count
-    trained = zip(vocabulary.cards, counts, strict=True)
-    return [*(LabelSummary(**dict(card), library_count=count, trained=True) for card, count in trained), *untrained]
+    """Return the labels of the served `vocabulary`, then those that only the library has."""
+    counts, untrained = _count_labels(repository, vocabulary)
+    return [
+        *(_summarize_card(vocabulary, column, counts[column]) for column in range(len(vocabulary.cards))),
+        *untrained,
+    ]
 
 
-def rename_label(library: Library, vocabulary: ServedVocabulary, old_name: str, new_name: str, kind: LabelKind) -> Edit:
+def get_label(
+    repository: ModelRepository, vocabulary: ServedVocabulary, name: str, kind: LabelKind | None = None
+) -> LabelSummary:
+    """Return the label that `name` is a spelling, path or synonym of, or raise `NotFoundError`."""
+    counts, untrained = _count_labels(repository, vocabulary)
+    column = find_label_column(vocabulary, name, kind)
+    summaries = [] if column is None else [_summarize_card(vocabulary, column, counts[column])]
+    summaries += [
+        summary
+        for summary in untrained
+        if kind in {None, summary.kind} and fold_text(name) in map(fold_text, (summary.name, summary.label.full_name))
+    ]
+    if not summaries:
+        raise NotFoundError(f"The vocabulary has no {kind or 'label'} named {name!r}.")
+    return min(summaries, key=lambda summary: summary.origin == "starter" and not summary.library_count)
+
+
+def find_label_column(vocabulary: ServedVocabulary, name: str, kind: LabelKind | None) -> int | None:
+    """Return the index in `vocabulary.cards` for `name`. Without a `kind`, a concept precedes a tag."""
+    return vocabulary.find_column(name) if kind is None else vocabulary.get_column(kind, name)
+
+
+def apply_feedback(
+    library: Library, vocabulary: ServedVocabulary, groups: Sequence[FeedbackGroup], kind: LabelKind | None = None
+) -> Edit:
+    """Like `Library.apply_feedback_groups`. Without a `kind`, a name that only `vocabulary` has keeps its kind."""
+
+    def find_kind(label: Label) -> LabelKind | None:
+        return None if (column := vocabulary.find_column(label.full_name)) is None else vocabulary.cards[column].kind
+
+    return library.apply_feedback_groups(groups, kind, find_kind=find_kind)
+
+
+def rename_label(
+    library: Library, vocabulary: ServedVocabulary, old_name: str, new_name: str, kind: LabelKind | None = None
+) -> Edit:
     """Rename a label of `library` or of `vocabulary`. If `new_name` exists, the two are merged."""
     return library.rename_label(old_name, new_name, kind, known=[card.label for card in vocabulary.cards])
 
 
-def delete_label(library: Library, vocabulary: ServedVocabulary, name: str, kind: LabelKind) -> Edit:
+def delete_label(library: Library, vocabulary: ServedVocabulary, name: str, kind: LabelKind | None = None) -> Edit:
     """Remove a label of `library` or of `vocabulary` from all images and from all future predictions."""
     return library.delete_label(name, kind, known=[card.label for card in vocabulary.cards])
+
+
+def update_label(
+    library: Library,
+    vocabulary: ServedVocabulary,
+    name: str,
+    fields: TermFields,
+    kind: LabelKind | None = None,
+    new_name: str | None = None,
+) -> Edit:
+    """Set `fields` of a label of `library` or of `vocabulary`, which makes it a term, and optionally rename it."""
+    if not fields and new_name is None:
+        raise UsageError("Give at least one field to change.")
+    return library.update_label(name, fields, kind, new_name=new_name, known=[card.label for card in vocabulary.cards])
 
 
 def export_labels(library: Library, path: Path, progress: ProgressCallback = ignore_progress) -> ExportCounts:
@@ -86,6 +130,26 @@ def export_labels(library: Library, path: Path, progress: ProgressCallback = ign
                 writer.writerow([format_text_cell(image_path), format_text_cell(entry.id), *cells])
                 image_count += 1
     return ExportCounts(image_count, thumbnail_count, thumbnail_directory)
+
+
+def _count_labels(repository: ModelRepository, vocabulary: ServedVocabulary) -> tuple[Counter[int], list[LabelSummary]]:
+    """Return the number of images for each column of `vocabulary`, and the labels that it does not serve."""
+    counts, untrained = Counter[int](), []
+    for label, count in (repository.library.count_by_label() if repository.has_library else {}).items():
+        if (column := vocabulary.get_label_column(label)) is None or not vocabulary.allows_label(label):
+            fields = {"kind": label.kind, "name": label.name, "path": label.path, "threshold": 1}
+            untrained.append(LabelSummary.model_validate({**fields, "library_count": count, "trained": False}))
+        else:
+            counts[column] += count
+    return counts, untrained
+
+
+def _summarize_card(vocabulary: ServedVocabulary, column: int, count: int) -> LabelSummary:
+    fields = dict(vocabulary.cards[column])
+    if term := vocabulary.card_terms[column]:
+        fields |= {"id": term.id, "synonyms": term.synonyms, "description": term.description, "group": term.group}
+        fields |= {"in_vocabulary": True, "has_manual_threshold": term.threshold is not None}
+    return LabelSummary(**fields, library_count=count, trained=True)
 
 
 def _get_original_path(original: StoredOriginal) -> str | None:

@@ -120,6 +120,47 @@ class LabelSummary(LabelCard):
 
     library_count: int = Field(description="The images that have it now.")
     trained: bool = Field(description="False until a training has seen the label; its threshold is then 1.")
+    in_vocabulary: bool = Field(default=False, description="Whether it is a term: imported, or given a field.")
+    id: str | None = None
+    synonyms: tuple[str, ...] = ()
+    description: str | None = None
+    group: str | None = Field(default=None, description="At most one label of a group is accepted on an image.")
+    has_manual_threshold: bool = False
+
+
+class LabelCatalog(BaseModel):
+    """The labels of the served model and of the vocabulary."""
+
+    model: str
+    labels: list[LabelSummary]
+    closed: bool = Field(default=False, description="Whether only the terms are predicted, and accepted from users.")
+    term_count: int = 0
+
+
+class OperatingPoint(BaseModel):
+    """What one `min_precision` delivers on held-out images."""
+
+    min_precision: float
+    precision: float | None = Field(description="Of the accepted labels; null if none is accepted.")
+    recall: float
+    coverage: float = Field(description="The fraction of the images that get at least one accepted label.")
+    labels: int = Field(description="The number of labels that are accepted on at least one image.")
+    threshold: float | None = Field(default=None, description="For one label: its threshold, if a score suffices.")
+
+
+class PrecisionCurve(BaseModel):
+    """Operating points in ascending order of `min_precision`. The first is the default."""
+
+    kind: LabelKind
+    images: int
+    points: list[OperatingPoint]
+
+
+class PrecisionCurves(BaseModel):
+    """One curve for each kind of label that the version has held-out scores of."""
+
+    model: str
+    curves: list[PrecisionCurve]
 
 
 class MergeSuggestion(BaseModel, validate_by_name=True, serialize_by_alias=True):
@@ -153,6 +194,17 @@ class EditSummary(BaseModel):
     def from_edit(cls, edit: Edit) -> Self:
         fields = asdict(edit) | {"created_at": _to_datetime(edit.created_at), "summary": _summarize_edit(edit)}
         return cls(**fields)
+
+
+class VocabularyImport(BaseModel):
+    """The progress or the outcome of an import."""
+
+    state: Literal["idle", "running", "done", "failed"] = "idle"
+    completed: int = 0
+    total: int = Field(default=0, description="The texts of terms that had to be encoded.")
+    message: str | None = Field(default=None, description="Why it failed.")
+    warnings: list[str] = Field(default=[], description="What was left out of the file.")
+    edit: EditSummary | None = None
 
 
 def _summarize_edit(edit: Edit) -> str:

@@ -281,6 +281,16 @@ class Library:
         with self.database.read() as connection:
             return ImageSelection(connection, image_filter, rows).count_by_branch()
 
+    def get_rows_by_label(self) -> dict[Label, IntArray]:
+        """Return label -> the rows that have it, for the labels that any image has."""
+        with self.database.read() as connection:
+            return ImageSelection(connection, _ALL_IMAGES).read_rows_by_label()
+
+    def get_ids_and_capture_times(self, rows: Rows) -> Sequence[tuple[int, str, float | None]]:
+        """Return the row, id and capture time of those `rows` that exist, in ascending order of row."""
+        with self.database.connect() as connection:
+            return queries.read_ids_and_capture_times(connection, rows)
+
     def get_labels(self) -> list[Label]:
         """Return the labels that at least one image has, in the order of `Label.key`."""
         with self.database.read() as connection:

@@ -4,17 +4,53 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tagloom.errors import TooLargeError, UsageError
-from tagloom.labels import LABEL_KINDS, Label, fold_text
+from tagloom.labels import (
+    LABEL_KINDS,
+    LEVEL_SEPARATOR,
+    Label,
+    escape_unstorable,
+    fold_text,
+    normalize_text,
+    validate_label_names,
+)
 from tagloom.library.label_rules import LabelMapping, LabelRule, LabelRules, TermRename, rename_terms
-from tagloom.library.terms import PathKey, Term, TermSet, fold_levels, get_path_key
-from tagloom.limits import MAX_GROUPS, MAX_TERMS
+from tagloom.library.terms import PathKey, Term, TermFields, TermSet, fold_levels, get_path_key
+from tagloom.limits import (
+    MAX_DESCRIPTION_LENGTH,
+    MAX_GROUPS,
+    MAX_ID_LENGTH,
+    MAX_LABEL_LENGTH,
+    MAX_TERM_SYNONYMS,
+    MAX_TERMS,
+)
 
 type TermDescriber = Callable[[Term], str]
 """Names a term in an error message."""
 
+_MAX_FIELD_LENGTHS = {"id": MAX_ID_LENGTH, "description": MAX_DESCRIPTION_LENGTH, "group": MAX_LABEL_LENGTH}
+
 
 def describe_term(term: Term) -> str:
     return repr(term.label.full_name)
+
+
+def validate_fields(fields: TermFields) -> TermFields:
+    """Return `fields` normalized, with a blank text as `None`. Raises `UsageError` naming an invalid one."""
+    result = fields.copy()
+    for name in ("id", "description", "group"):
+        if text := fields.get(name):
+            result[name] = normalize_text(escape_unstorable(text)) or None
+            if len(text) > (limit := _MAX_FIELD_LENGTHS[name]):
+                raise UsageError(f"The {name} has {len(text):,} characters; the limit is {limit:,}.")
+        elif name in fields:
+            result[name] = None
+    if "synonyms" in fields:
+        result["synonyms"] = validate_label_names(fields["synonyms"], MAX_TERM_SYNONYMS)
+        if path := next((name for name in result["synonyms"] if LEVEL_SEPARATOR in name), None):
+            raise UsageError(f"The synonym {path!r} has a bar; a synonym is one name, without levels.")
+    if (threshold := fields.get("threshold")) is not None and not 0 <= threshold <= 1:
+        raise UsageError(f"The threshold must be between 0 and 1, got {threshold:g}.")
+    return result
 
 
 def validate_terms(terms: Sequence[Term], describe: TermDescriber = describe_term) -> TermSet:

@@ -12,7 +12,13 @@ from tagloom.library.edits import get_next_edit_id, insert_edit, withdraw_reject
 from tagloom.library.label_rules import LabelRule, TermChange, create_patterns, insert_rule, read_rules
 from tagloom.library.queries import read_present_labels
 from tagloom.library.records import Edit, EditAction
-from tagloom.library.term_edits import add_term_renames, list_edition_renames, match_editions, validate_terms
+from tagloom.library.term_edits import (
+    add_term_renames,
+    list_edition_renames,
+    match_editions,
+    validate_fields,
+    validate_terms,
+)
 from tagloom.library.terms import Term, TermFields, TermSet, fold_levels, update_term
 from tagloom.library.vocabulary import SpellingIndex, get_family, reapply_rules
 
@@ -86,7 +92,7 @@ def update_label(
 ) -> Edit:
     """Set `fields` of a label, which makes it a term, and rename it if there is a `new_name`."""
     finder = _LabelFinder(connection, model_labels)
-    terms, old = finder.terms, finder.parse_name(name, kind)
+    terms, old, fields = finder.terms, finder.parse_name(name, kind), validate_fields(fields)
     original = Label.from_levels(old.kind, finder.create_rule(old).original)
     rule, label = LabelRule(old.kind), original
     if new_name is not None and parse_label(new_name).levels not in {original.levels, (original.leaf,)}:

@@ -1,31 +1,34 @@
 """Editing labels: feedback, the vocabulary, and the history of both."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import APIRouter, Path, Query, Request
 
+from tagloom.annotation.tagger import Tagger
+from tagloom.api.label_schemas import Feedback, GroupFeedback, LabelRename, LabelUpdate
 from tagloom.api.openapi import describe_json_body
-from tagloom.api.schemas import BulkEdit, EditedImage, Feedback, LabelList, LabelName, LabelRename, Results
+from tagloom.api.schemas import BulkEdit, EditedImage, LabelName, Results
 from tagloom.api.service import ServiceDependency
 from tagloom.curation import labels
-from tagloom.curation.schemas import EditSummary, MergeSuggestion
+from tagloom.curation.schemas import EditSummary, LabelCatalog, LabelSummary, MergeSuggestion
 from tagloom.indexes.paging import Page
 from tagloom.labels import LabelKind, validate_label_names
+from tagloom.library import FeedbackGroup, TermFields
 from tagloom.limits import MAX_FEEDBACK_BYTES, MAX_PAGE_SIZE
-from tagloom.repository import ModelRepository
 
 router = APIRouter(tags=["Labels"])
 
 _MAX_EDIT_ID = 2**31 - 1
 
 _PageSize = Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)]
+_Kind = Annotated[LabelKind | None, Query(description="By default that of the existing label, a concept before a tag.")]
 
 
 @router.post("/feedback", operation_id="give_feedback", openapi_extra=describe_json_body(Feedback))
 async def give_feedback(request: Request, service: ServiceDependency) -> EditedImage | BulkEdit:
     """Accept, reject or remove labels as one atomic edit. It overrides the model and the source at once."""
-    handler = partial(_apply_feedback, service.repository)
+    handler = partial(_apply_feedback, service.served.tagger)
     return await service.body_reader.process_json(request, service.storage_queue, Feedback, handler, MAX_FEEDBACK_BYTES)
 
 
@@ -34,13 +37,18 @@ async def list_labels(
     request: Request,
     service: ServiceDependency,
     untrained: Annotated[bool, Query(description="Also list the labels that only the library has so far.")] = False,
-) -> LabelList:
+) -> LabelCatalog:
     """The model's labels, each with its counts, held-out quality and related labels."""
     tagger = service.served.tagger
-    summaries = await service.storage_queue.enqueue_job(
-        request, lambda: labels.list_labels(service.repository, tagger.get_vocabulary())
-    )
-    return LabelList(model=tagger.model.version, labels=[label for label in summaries if label.trained or untrained])
+
+    def create_catalog() -> LabelCatalog:
+        vocabulary = tagger.get_vocabulary()
+        listed = [label for label in labels.list_labels(service.repository, vocabulary) if label.trained or untrained]
+        return LabelCatalog(
+            model=tagger.model.version, labels=listed, closed=vocabulary.is_closed, term_count=len(vocabulary.terms)
+        )
+
+    return await service.storage_queue.enqueue_job(request, create_catalog)
 
 
 @router.get("/labels/suggestions", operation_id="suggest_merges")
@@ -63,9 +71,29 @@ async def rename_label(request: Request, service: ServiceDependency) -> EditSumm
     return await service.body_reader.process_json(request, service.storage_queue, LabelRename, apply_rename)
 
 
+@router.get("/labels/{name:path}", operation_id="get_label")
+async def get_label(
+    request: Request, service: ServiceDependency, name: Annotated[LabelName, Path()], kind: _Kind = None
+) -> LabelSummary:
+    """One label of the model or of the library, by any spelling, its path or a synonym."""
+    tagger = service.served.tagger
+    return await service.storage_queue.enqueue_job(
+        request, lambda: labels.get_label(service.repository, tagger.get_vocabulary(), name, kind)
+    )
+
+
+@router.patch("/labels/{name:path}", operation_id="update_label", openapi_extra=describe_json_body(LabelUpdate))
+async def update_label(
+    request: Request, service: ServiceDependency, name: Annotated[LabelName, Path()], kind: _Kind = None
+) -> EditSummary:
+    """Change a label's name, id, synonyms, description, group, kind or threshold. It becomes a term."""
+    handler = partial(_apply_update, service.served.tagger, name, kind)
+    return await service.body_reader.process_json(request, service.storage_queue, LabelUpdate, handler)
+
+
 @router.delete("/labels/{name:path}", operation_id="delete_label")
 async def delete_label(
-    request: Request, service: ServiceDependency, name: Annotated[LabelName, Path()], kind: LabelKind = "tag"
+    request: Request, service: ServiceDependency, name: Annotated[LabelName, Path()], kind: _Kind = None
 ) -> EditSummary:
     """Remove a label from the vocabulary. It persists through training; sources keep the label."""
     tagger = service.served.tagger
@@ -94,22 +122,34 @@ async def get_history(
 async def undo_edit(
     request: Request, service: ServiceDependency, id: Annotated[int, Path(ge=0, le=_MAX_EDIT_ID)]
 ) -> EditSummary:
-    """Undo one edit and keep all others. 409 if it is already undone."""
+    """Undo one edit and keep all others. 409 if it is not `undoable`; the message says why."""
     edit = await service.storage_queue.enqueue_job(request, lambda: service.repository.library.undo_edit(id))
     return EditSummary.from_edit(edit)
 
 
-def _apply_feedback(repository: ModelRepository, feedback: Feedback) -> EditedImage | BulkEdit:
-    ids = set(feedback.ids or [feedback.id or ""])
-    edit = repository.library.apply_feedback(
-        ids,
-        accept=validate_label_names(feedback.accept),
-        reject=validate_label_names(feedback.reject),
-        remove=validate_label_names(feedback.remove),
-        clear=() if isinstance(feedback.clear, bool) else validate_label_names(feedback.clear),
-        clear_all=feedback.clear is True,
-        kind=feedback.kind,
-    )
+def _apply_feedback(tagger: Tagger, feedback: Feedback) -> EditedImage | BulkEdit:
+    library = tagger.repository.library
+    groups = [_create_group(group.ids, group) for group in feedback.groups or ()]
+    groups = groups or [_create_group(feedback.ids or [feedback.id or ""], feedback)]
+    edit = EditSummary.from_edit(labels.apply_feedback(library, tagger.get_vocabulary(), groups, feedback.kind))
     if feedback.id is None:
-        return BulkEdit(count=len(ids), edit=EditSummary.from_edit(edit))
-    return EditedImage.from_entry(repository.library.get_entry(feedback.id), edit=EditSummary.from_edit(edit))
+        return BulkEdit(count=edit.image_count, edit=edit)
+    return EditedImage.from_entry(library.get_entry(feedback.id), edit=edit)
+
+
+def _create_group(ids: list[str], feedback: Feedback | GroupFeedback) -> FeedbackGroup:
+    cleared = () if isinstance(feedback.clear, bool) else feedback.clear
+    accept, reject, remove, clear = map(
+        validate_label_names, (feedback.accept, feedback.reject, feedback.remove, cleared)
+    )
+    return FeedbackGroup(ids, accept, reject, remove, clear, clear_all=feedback.clear is True)
+
+
+def _apply_update(tagger: Tagger, name: str, kind: LabelKind | None, update: LabelUpdate) -> EditSummary:
+    fields = update.model_dump(exclude_unset=True, exclude={"label", *(() if update.kind else ["kind"])})
+    if "synonyms" in fields:
+        fields["synonyms"] = update.synonyms or ()
+    library, vocabulary = tagger.repository.library, tagger.get_vocabulary()
+    edit = labels.update_label(library, vocabulary, name, cast("TermFields", fields), kind, update.label)
+    tagger.get_vocabulary().term_scorer.load_texts()  # So that no annotation waits for the text tower.
+    return EditSummary.from_edit(edit)

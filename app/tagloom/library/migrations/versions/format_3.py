@@ -7,6 +7,7 @@ from alembic import op
 from sqlalchemy import Column, delete, inspect
 
 from tagloom.library import schema
+from tagloom.library.database import read_setting, write_setting
 
 revision = "0003"
 down_revision = "0002"
@@ -28,3 +29,6 @@ def upgrade() -> None:
         if column.name not in {stored["name"] for stored in inspect(connection).get_columns(column.table.name)}:
             op.add_column(column.table.name, Column(column.name, column.type))
     connection.execute(delete(schema.provenance).filter_by(target="completed"))  # Format 2's skip cache of `write`.
+    training = read_setting(connection, "training") or {}
+    if isinstance(training.get("starter"), bool):  # As format 1 stored it.
+        write_setting(connection, "training", training | {"starter": "concepts" if training["starter"] else "none"})

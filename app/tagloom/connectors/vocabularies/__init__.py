@@ -1,0 +1,1 @@
+"""Vocabulary files: SKOS, Lightroom keyword lists and tables, to terms and back."""
