@@ -231,10 +231,16 @@ class Client:
         space: Literal["visual", "latent"] = "visual",
         top_k: int = 10,
         min_score: float | None = None,
+        kind: LabelKind | None = None,
+        undecided: bool = False,
         **filters: Unpack[Filters],
     ) -> list[Match]:
-        """Return the `top_k` best matches for exactly one of `id`, `tag`, `text` and `image`."""
+        """Return the `top_k` best matches for exactly one of `id`, `tag`, `text` and `image`.
+
+        With `tag`, `kind` selects the tag or the concept of that name, and `undecided` omits the images that have it.
+        """
         query = {"id": id, "tag": tag, "text": text, "space": space, "top_k": top_k, "min_score": min_score, **filters}
+        query |= {"kind": kind, "undecided": undecided or None}
         if image is None:
             return self._request(SearchPage, "GET", "similar", query).results
         return self._request(SearchPage, "POST", "similar", query, images=[image]).results

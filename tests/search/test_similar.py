@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tagloom.annotation.options import AnnotationOptions
 from tagloom.annotation.tagger import Tagger
 from tagloom.errors import NotFoundError, UsageError
 from tagloom.ingestion.uploads import ingest_upload
@@ -122,6 +123,12 @@ def test_the_starter_searches_an_untagged_library(tmp_path):
         assert [finder.by_text(word)[0].id for word in ("balloon", "house", "tree")] == ["1", "2", "3"]
         assert len(finder.by_id("2")) == 2
         assert {question.id for question in finder.review(10)} == {"1", "2", "3"}
+
+        for entry, annotation in tagger.annotate_rows(finder.get_rows(), AnnotationOptions()):
+            for label in annotation.concepts + annotation.tags:
+                if label.accepted:
+                    assert entry.id in [match.id for match in finder.by_text(label.label) if match.confident]
+                    assert entry.id not in get_ids(finder.by_text(f'picture -"{label.label}"'))
 
         repository.library.add_feedback("2", [], ["house"])
         assert "2" not in get_ids(finder.by_text("House"))

@@ -66,8 +66,9 @@ def resolve_duplicates(library: Library, kept_id: str, removed_ids: Sequence[str
     accepted = labels - {*kept.labels, *kept.feedback}
     rejected = {label for entry in removed for label, verdict in entry.feedback.items() if not verdict}
     rejected -= {*labels, *kept.feedback}
-    if accepted or rejected:
-        library.apply_feedback([kept_id], accept=sorted(accepted), reject=sorted(rejected))
+    if accepted or rejected:  # The deletion cannot be undone, so neither can the edit.
+        summary = f"Kept {kept_id} and deleted {len(removed):,} {'copy' if len(removed) == 1 else 'copies'}"
+        library.apply_feedback([kept_id], accept=sorted(accepted), reject=sorted(rejected), final_summary=summary)
     library.delete_images(removed_ids)
     return library.get_entry(kept_id)
 

@@ -1,7 +1,7 @@
 """The indexes of one library under one model version, each created on first use."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from tagloom.indexes.score_table import ScoreLayers
 from tagloom.indexes.scores import ScoreIndexBuilder
 from tagloom.indexes.synced import IndexBuilder, LayeredIndex, SyncedIndex
 from tagloom.indexes.vectors import VectorIndexBuilder, VectorLayers
-from tagloom.labels import LABEL_KINDS
+from tagloom.labels import LABEL_KINDS, LabelKind
 from tagloom.library import Library
 from tagloom.model import Model
 from tagloom.progress import ProgressCallback
@@ -43,10 +43,10 @@ class IndexRegistry:
         """Return the model's labels under their current names."""
         return self._vocabulary_cache.get()
 
-    def find_columns(self, name: str) -> IntArray:
+    def find_columns(self, name: str, kinds: Sequence[LabelKind] = LABEL_KINDS) -> IntArray:
         """Return the model's columns for the tag or concept that is now called `name`, and for its descendants."""
         vocabulary = self.get_vocabulary()
-        columns = [column for kind in LABEL_KINDS for column in vocabulary.get_model_columns(kind, name, True)]
+        columns = [column for kind in kinds for column in vocabulary.get_model_columns(kind, name, True)]
         return np.array(sorted(columns), dtype=np.intp)
 
     def create_vector_builder(self, space: Space) -> VectorIndexBuilder:
@@ -54,7 +54,10 @@ class IndexRegistry:
         if space == "latent" and not self.model.has_latent_space:
             raise UsageError("This model has no latent space. Tag some images, then run `tagloom train`.")
         embed = self.model.embed_latent if space == "latent" else self.model.embed_visual
-        return VectorIndexBuilder(self.library, self.model.manifest.extractors, embed)
+        keys = self.model.manifest.extractors
+        if space == "visual" and (encoder := self.model.encoder):  # Its other blocks need not be read.
+            keys = {encoder.name: keys[encoder.name]}
+        return VectorIndexBuilder(self.library, keys, embed)
 
     def get_vectors(self, space: Space, *, ignore_timeout: bool = False) -> VectorLayers:
         """Return the current vector index of `space`."""
@@ -93,6 +96,6 @@ class IndexRegistry:
     ) -> LayeredIndex[Base, Delta]:
         manifest = self.model.manifest
         # With an encoder, the visual space is the encoder's own, so its index remains valid after retraining.
-        is_encoder_space = name == "visual" and self.model.encoder is not None
-        dependencies = sorted(manifest.extractors.values()) if is_encoder_space else [manifest.model_dump_json()]
-        return LayeredIndex(self.library, builder, self.create_cache(name, *dependencies), self.timeout, self.progress)
+        encoder = self.model.encoder if name == "visual" else None
+        dependency = manifest.extractors[encoder.name] if encoder else manifest.model_dump_json()
+        return LayeredIndex(self.library, builder, self.create_cache(name, dependency), self.timeout, self.progress)

@@ -133,9 +133,11 @@ class ImageSelection:
     def _read_label_rows(self, names: Iterable[str]) -> IntArray:
         """Return the sorted rows that have a label matching any of `names`."""
         numbers: set[int] = set()
+        kind = self._filter.kind
         for name in names:
             matches_name = labels.c.search_path.contains(format_search_path(name), autoescape=True)
-            numbers.update(self._connection.scalars(select(labels.c.number).where(matches_name)))
+            query = select(labels.c.number).where(matches_name)
+            numbers.update(self._connection.scalars(query.where(labels.c.kind == kind) if kind else query))
         query = select(image_labels.c.row).where(is_in(image_labels.c.label, numbers), _IS_PRESENT)
         return read_sorted_integers(self._connection, query)
 

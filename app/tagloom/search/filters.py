@@ -1,5 +1,6 @@
 """Resolves filters to rows. The library evaluates people's labels, and the score table adds predictions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tagloom.arrays import IntArray
 from tagloom.indexes.registry import IndexRegistry
-from tagloom.labels import LABEL_KINDS, Label
+from tagloom.labels import LABEL_KINDS, Label, LabelKind
 from tagloom.library import ImageFilter, Library
 from tagloom.search.predictions import select_predictions
 
@@ -85,6 +86,6 @@ def _find_predicted_rows(indexes: IndexRegistry, name: str) -> IntArray:
     return rows[~np.isin(rows, find_rejecting_rows(indexes.library, name))]
 
 
-def find_rejecting_rows(library: Library, name: str) -> IntArray:
-    """Return the ascending rows on which people rejected `name`, as a tag or as a concept."""
-    return np.unique(np.concatenate([library.get_rows_rejecting_label(Label(kind, name)) for kind in LABEL_KINDS]))
+def find_rejecting_rows(library: Library, name: str, kinds: Sequence[LabelKind] = LABEL_KINDS) -> IntArray:
+    """Return the ascending rows on which people rejected `name`, as a label of any of `kinds`."""
+    return np.unique(np.concatenate([library.get_rows_rejecting_label(Label(kind, name)) for kind in kinds]))

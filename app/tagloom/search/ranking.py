@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +12,15 @@ from tagloom.arrays import BoolArray, FloatArray, IntArray, normalize_rows
 from tagloom.encoders import DEFAULT_ENCODER
 from tagloom.errors import NotFoundError, UsageError
 from tagloom.indexes.paging import PageRequest
-from tagloom.indexes.registry import IndexRegistry
+from tagloom.indexes.registry import IndexRegistry, Space
 from tagloom.indexes.score_table import UNDECIDED_STATES, LabelState, select_cells
 from tagloom.indexes.synced import NO_ROWS
 from tagloom.indexes.vectors import find_nearest
-from tagloom.labels import LEVEL_SEPARATOR, fold_text
+from tagloom.labels import LABEL_KINDS, fold_text
 from tagloom.library import Library
-from tagloom.search.filters import FilterResolver, SearchFilter, find_rejecting_rows
+from tagloom.search.filters import NO_FILTER, FilterResolver, SearchFilter, find_rejecting_rows
 from tagloom.search.schemas import MatchSource, SearchQuery
+from tagloom.search.wording import LabelMatcher, Spellings, TextQuery, parse_text_query
 
 MATCH_SOURCES: tuple[MatchSource, ...] = ("image", "text", "prediction", "id", "label")
 """In ascending order of precedence."""
@@ -29,7 +30,14 @@ _TIER_SPACING = 4
 _TAG_EXAMPLE_COUNT = 32
 """In the latent space, a tag is represented by the mean of this many of its best images."""
 _LOOKAHEAD_COUNT = 9
-_MAX_LABEL_WORDS = 4
+_BACKGROUND_SAMPLE_SIZE = 256
+_SIMILARITY_MARGIN = 0.45
+"""An image is similar from this fraction of the way from the query's median cosine in the library to 1. About nine in
+ten such images share a label with the query, in COCO, NUS-WIDE and Corel5k."""
+_COPY_COSINE = 0.95
+"""From this cosine an image is similar, even in a library that holds little else."""
+_MAX_EXCLUSIONS = 8
+_FIRST_EXCLUSION_DEPTH = 1024
 _LABEL_BONUS = 0.1
 """Added to the cosine of an image that has the labels named in a text, times the fraction of its words they cover."""
 _GENERIC_TEXT = "image"
@@ -76,7 +84,9 @@ class Ranker:
 
     def __init__(self, indexes: IndexRegistry, filters: FilterResolver) -> None:
         self._indexes, self._filters = indexes, filters
-        self._get_label_names = lru_cache(1)(lambda revision: _read_label_names(indexes.library))
+        self._get_library_matcher = lru_cache(1)(lambda revision: _create_library_matcher(indexes.library))
+        self._get_model_matcher = lru_cache(1)(lambda vocabulary: LabelMatcher(card.name for card in vocabulary.cards))
+        self._get_background = lru_cache(2)(partial(_sample_vectors, indexes, filters))
 
     def rank_images(
         self, query: SearchQuery, allowed_rows: IntArray | None, page: PageRequest
@@ -97,18 +107,26 @@ class Ranker:
         features = query.features or library.get_features(query.id or "", builder.keys)
         if query.id:
             ranking.exclude_rows(np.array([*library.get_rows_by_id([query.id]).values()], dtype=np.int64))
-        ranking.add_neighbors("image", builder.embed(features)[0])
+        embedding, image_count = builder.embed(features)[0], self._filters.count_images()
+        # A large library's sample is renewed when the library has doubled or halved.
+        sample_key = library.get_revision() if image_count <= _BACKGROUND_SAMPLE_SIZE else -image_count.bit_length()
+        background = self._get_background(query.space, sample_key)
+        median = 1.0 if background is None else float(np.median(background @ embedding))
+        ranking.add_neighbors("image", embedding, min(median + _SIMILARITY_MARGIN * (1 - median), _COPY_COSINE))
 
     def _rank_by_tag(self, ranking: _Ranking, name: str) -> None:
         """People's images, ordered by the model's agreement, then the model's. Never one that rejected `name`."""
-        indexes = self._indexes
-        builder, columns = indexes.create_vector_builder(ranking.query.space), indexes.find_columns(name)
-        labeled_rows = self._filters.get_rows(SearchFilter(with_tags=(name,)))
+        indexes, kind = self._indexes, ranking.query.kind
+        kinds = [kind] if kind else LABEL_KINDS
+        builder, columns = indexes.create_vector_builder(ranking.query.space), indexes.find_columns(name, kinds)
+        labeled_rows = self._filters.get_rows(SearchFilter(with_tags=(name,), kind=kind))
         if not len(columns) and not len(labeled_rows):
             raise NotFoundError(f"No image has the tag {name!r}, and the model does not know it. Search by text.")
         labeled = self._score_labeled_rows(labeled_rows, columns)
+        if ranking.query.undecided:
+            ranking.exclude_rows(labeled_rows)
         ranking.add_tier(labeled)
-        ranking.exclude_rows(find_rejecting_rows(indexes.library, name))
+        ranking.exclude_rows(find_rejecting_rows(indexes.library, name, kinds))
         predicted = self._score_predictions(columns)
         if ranking.query.space == "visual":
             ranking.add_tier(predicted)
@@ -120,36 +138,93 @@ class Ranker:
             ranking.add_neighbors("image", centroid, confident_rows=predicted.rows[predicted.is_confident])
 
     def _rank_by_text(self, ranking: _Ranking, text: str) -> None:
-        """Images with the labels that `text` names, with it in their id, predicted to have it, and described by it."""
-        indexes, encoder = self._indexes, self._indexes.model.encoder
+        """Omit what `text` excludes, and rank the other images by the rest of it."""
         if ranking.query.space != "visual":
             raise UsageError("Text has no embedding in the latent space. Use space=visual, or search by tag.")
-        ranking.exclude_rows(find_rejecting_rows(indexes.library, text))
-        names, coverage = _find_label_names(text, self._get_label_names(indexes.library.get_revision()))
-        labeled_rows = self._filters.get_rows(SearchFilter(with_tags=names)) if names else NO_ROWS
+        matcher = self._get_library_matcher(self._indexes.library.get_revision())
+        query = TextQuery(text) if matcher.has_name(text) else parse_text_query(text)
+        if len(query.exclusions) > _MAX_EXCLUSIONS:
+            raise UsageError(f"The text has {len(query.exclusions)} exclusions; the limit is {_MAX_EXCLUSIONS}.")
+        for phrase in query.exclusions:
+            ranking.exclude_rows(self._find_matching_rows(phrase, matcher))
+        if query.description:
+            self._rank_by_description(ranking, query.description, matcher)
+        elif query.exclusions:
+            ranking.add_tier(Candidates.create_tier("label", self._filters.get_rows(NO_FILTER), 1.0))
+
+    def _rank_by_description(self, ranking: _Ranking, text: str, matcher: LabelMatcher) -> None:
+        """Images with the labels that `text` names, with it in their id, predicted to have it, and described by it."""
+        whole_names = self._match_phrase(text, matcher)
+        for name in {text, *whole_names}:
+            ranking.exclude_rows(find_rejecting_rows(self._indexes.library, name))
+        matches, coverage = matcher.find_names(text)
+        labeled_rows = self._find_labeled_rows(matches)
         if coverage == 1:
-            ranking.add_tier(self._score_labeled_rows(labeled_rows, indexes.find_columns(names[0])))
+            ranking.add_tier(self._score_labeled_rows(labeled_rows, self._find_columns(matches[0])))
         id_rows = self._find_id_matches(text)
         ranking.add_tier(Candidates.create_tier("id", id_rows, 1.0))
-        if coverage == 1:
-            predicted_rows = self._filters.get_rows(SearchFilter(with_tags=names, predicted=True))
-            predicted = self._score_predictions(indexes.find_columns(names[0]))
-            ranking.add_tier(predicted.take_results(np.isin(predicted.rows, predicted_rows)))
-        if encoder is None:
-            if not names and not len(id_rows):
-                raise UsageError(
-                    f"No label or id matches {text!r}, and search by description needs a model with an encoder: "
-                    f"add {DEFAULT_ENCODER.name} to --features."
-                )
+        if whole_names:
+            predicted = self._score_predictions(self._find_columns(whole_names))
+            ranking.add_tier(predicted.take_results(predicted.is_confident))
+        elif coverage == 1:
+            predicted_rows = self._find_labeled_rows(matches, predicted=True)
+            # An image may have one of the labels from people, and a prediction for another.
+            for names in matches:
+                predicted = self._score_predictions(self._find_columns(names))
+                ranking.add_tier(predicted.take_results(np.isin(predicted.rows, predicted_rows)))
+        if self._indexes.model.encoder is None and (matches or whole_names or len(id_rows)):
             ranking.add_tier(Candidates.create_tier("text", labeled_rows, coverage, False))
             return
-        embedding, generic_embedding = encoder.text.encode_texts([text, _GENERIC_TEXT])
-        min_cosine = encoder.text.midpoints["tag"] + _GENERIC_TEXT_WEIGHT * float(embedding @ generic_embedding)
+        embedding, min_cosine = self._embed_text(text)
         if 0 < coverage < 1:
             ranking.add_neighbors(
                 "text", embedding, min_cosine, within_rows=labeled_rows, bonus=_LABEL_BONUS * coverage
             )
         ranking.add_neighbors("text", embedding, min_cosine)
+
+    def _find_matching_rows(self, phrase: str, matcher: LabelMatcher) -> IntArray:
+        """Return the rows that have or are predicted to have the label `phrase`, or else that it describes."""
+        if names := self._match_phrase(phrase, matcher):
+            predicted = self._score_predictions(self._find_columns(names))
+            rejecting_rows = np.concatenate([find_rejecting_rows(self._indexes.library, name) for name in names])
+            predicted_rows = np.setdiff1d(predicted.rows[predicted.is_confident], rejecting_rows)
+            return np.concatenate([self._find_labeled_rows([names]), predicted_rows])
+        (embedding, min_cosine), depth = self._embed_text(phrase), _FIRST_EXCLUSION_DEPTH
+        while True:
+            rows, cosines = find_nearest(self._indexes.get_vectors("visual"), embedding, depth, exhaustive=True)
+            if len(rows) < depth or cosines[-1] < min_cosine:
+                return rows[cosines >= min_cosine]
+            depth *= 16
+
+    def _embed_text(self, text: str) -> tuple[FloatArray, float]:
+        """Return the embedding of `text`, and the cosine from which it describes an image."""
+        if (encoder := self._indexes.model.encoder) is None:
+            raise UsageError(
+                f"No label or id matches {text!r}, and search by description needs a model with an encoder: "
+                f"add {DEFAULT_ENCODER.name} to --features."
+            )
+        embedding, generic_embedding = encoder.text.encode_texts([text, _GENERIC_TEXT])
+        return embedding, encoder.text.midpoints["tag"] + _GENERIC_TEXT_WEIGHT * float(embedding @ generic_embedding)
+
+    def _match_phrase(self, text: str, library_matcher: LabelMatcher) -> Spellings:
+        """Return the labels that the whole of `text` names: the library's, else the model's, such as the starter's."""
+        names = library_matcher.match_phrase(text)
+        names = names or self._get_model_matcher(self._indexes.get_vocabulary()).match_phrase(text)
+        if not names and (starter := self._indexes.model.starter) and (column := starter.get_column(text)) is not None:
+            name = starter.labels[column].name  # The singular or plural of `text`.
+            return (name,) if len(self._indexes.find_columns(name)) else ()
+        return names
+
+    def _find_columns(self, names: Spellings) -> IntArray:
+        return np.unique(np.concatenate([self._indexes.find_columns(name) for name in names]))
+
+    def _find_labeled_rows(self, matches: Sequence[Spellings], *, predicted: bool = False) -> IntArray:
+        """Return the ascending rows that have a label for each of `matches`."""
+        row_sets = [
+            reduce(np.union1d, (self._filters.get_rows(SearchFilter((name,), predicted=predicted)) for name in names))
+            for names in matches
+        ]
+        return reduce(partial(np.intersect1d, assume_unique=True), row_sets) if row_sets else NO_ROWS
 
     def _score_labeled_rows(self, rows: IntArray, columns: IntArray) -> Candidates:
         """Give the ascending `rows` the score 1, and order them by the model's score for `columns`."""
@@ -292,23 +367,13 @@ class _Ranking:
         return is_eligible if self._allowed_rows is None else is_eligible & np.isin(rows, self._allowed_rows)
 
 
-def _read_label_names(library: Library) -> frozenset[str]:
-    """Return the folded names of the library's labels and of their ancestors."""
-    return frozenset(fold_text(name) for label in library.get_labels() for name in {*label.levels, label.full_name})
+def _create_library_matcher(library: Library) -> LabelMatcher:
+    """Return a matcher for the library's labels and their ancestors."""
+    return LabelMatcher(name for label in library.get_labels() for name in {*label.levels, label.full_name})
 
 
-def _find_label_names(text: str, label_names: frozenset[str]) -> tuple[tuple[str, ...], float]:
-    """Return the `label_names` in `text`, by greedy longest match, and the fraction of its words that they cover."""
-    if (phrase := fold_text(text)) in label_names:
-        return (phrase,), 1.0
-    words = phrase.replace(",", " ").replace(LEVEL_SEPARATOR, " ").split()
-    names: list[str] = []
-    start = covered_count = 0
-    while start < len(words):
-        stops = range(min(start + _MAX_LABEL_WORDS, len(words)), start, -1)
-        stop = next((stop for stop in stops if " ".join(words[start:stop]) in label_names), start)
-        if stop > start:
-            names.append(" ".join(words[start:stop]))
-        covered_count += stop - start
-        start = max(stop, start + 1)
-    return tuple(dict.fromkeys(names)), covered_count / max(len(words), 1)
+def _sample_vectors(indexes: IndexRegistry, filters: FilterResolver, space: Space, cache_key: int) -> FloatArray | None:
+    """Return the vectors in `space` of evenly spaced images, or `None` if none has features."""
+    rows = filters.get_rows(NO_FILTER)
+    sample = indexes.create_vector_builder(space).read_vectors(rows[:: len(rows) // _BACKGROUND_SAMPLE_SIZE + 1])
+    return None if sample is None else sample.vectors

@@ -11,6 +11,7 @@ from tagloom.curation.schemas import LibraryImage
 from tagloom.errors import UsageError
 from tagloom.indexes.paging import Page
 from tagloom.indexes.registry import Space
+from tagloom.labels import LabelKind
 
 type MatchSource = Literal["image", "text", "prediction", "id", "label"]
 
@@ -26,11 +27,17 @@ class SearchQuery:
     text: str | None = None
     space: Space = "visual"
     min_score: float | None = None
+    kind: LabelKind | None = None
+    """With `tag`: only the label of this kind, where a tag and a concept have one name."""
+    undecided: bool = False
+    """With `tag`: omit the images that people gave the label."""
 
     def __post_init__(self) -> None:
         texts = [text for text in (self.id, self.tag, self.text) if text and text.strip()]
         if len(texts) + (self.features is not None) != 1:
             raise UsageError("Give exactly one of id, tag and text.")
+        if (self.kind or self.undecided) and texts != [self.tag]:
+            raise UsageError("The parameters kind and undecided apply only to a search by tag.")
 
 
 class Match(LibraryImage):
@@ -38,7 +45,9 @@ class Match(LibraryImage):
 
     score: float = Field(description="1 for a label or an id, a probability for a prediction, else cosine similarity.")
     matched_by: MatchSource
-    confident: bool = Field(description="False if the model does not accept the tag or the text for this image.")
+    confident: bool = Field(
+        description="False if the model does not accept the tag or the text, or the image is not clearly similar."
+    )
 
 
 class SearchPage(Page[Match]):

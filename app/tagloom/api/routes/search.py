@@ -11,6 +11,7 @@ from tagloom.api.reloader import ServedModel
 from tagloom.api.schemas import ImageId, LabelName
 from tagloom.api.service import ServiceDependency
 from tagloom.indexes.registry import Space
+from tagloom.labels import LabelKind
 from tagloom.search import SearchFilter, SearchQuery
 from tagloom.search.schemas import IdList, SearchPage
 
@@ -23,11 +24,13 @@ _SpaceParameter = Annotated[Space, Query(description="`latent` is U-C2MR's space
 async def _parse_query(
     id: Annotated[ImageId | None, Query(description="Images similar to this one of the library.")] = None,
     tag: Annotated[LabelName | None, Query(description="Images that people or the model give this tag.")] = None,
-    text: Annotated[LabelName | None, Query(description="Images whose labels, id or content match this text.")] = None,
+    text: Annotated[LabelName | None, Query(description="Matches labels, ids and content. `-word` excludes.")] = None,
     space: _SpaceParameter = "visual",
     min_score: _MinSimilarity = None,
+    kind: Annotated[LabelKind | None, Query(description="With `tag`: only the label of this kind.")] = None,
+    undecided: Annotated[bool, Query(description="With `tag`: omit the images that people gave it.")] = False,
 ) -> SearchQuery:
-    return SearchQuery(id=id, tag=tag, text=text, space=space, min_score=min_score)
+    return SearchQuery(id=id, tag=tag, text=text, space=space, min_score=min_score, kind=kind, undecided=undecided)
 
 
 _QueryDependency = Annotated[SearchQuery, Depends(_parse_query)]
