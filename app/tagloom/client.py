@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import date
 from http import HTTPStatus
 from pathlib import Path
@@ -429,7 +429,8 @@ def _create_error(response: httpx.Response, content: bytes) -> TagloomError:
 
 
 def _format_options(arguments: AnnotationArguments) -> dict[str, Any]:
-    parameters = asdict(validate_options(**arguments))
+    options = validate_options(**arguments)
+    parameters = {name: getattr(options, name) for name in AnnotationArguments.__annotations__}
     parameters["tag"], parameters["label"] = parameters.pop("tags"), parameters.pop("labels")
     return parameters
 

@@ -23,7 +23,7 @@ from tagloom.search import Finder
 _INDEX_TIMEOUT_SECONDS = 20
 _MAX_RETRY_SECONDS = 60
 _MAX_UNSERVED_FINDERS = 2
-_PREDICTION_OPTIONS = AnnotationOptions(top_k=30)
+_PREDICTION_OPTIONS = AnnotationOptions(top_k=30, accepted_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class ServedModel:
                 Prediction(label=label.label, kind=kind, score=label.score, origin=label.origin)
                 for kind, labels in zip(LABEL_KINDS, (annotation.concepts, annotation.tags), strict=True)
                 for label in labels
-                if label.accepted and fold_text(label.label) not in given
+                if fold_text(label.label) not in given
             ]
             images_by_id[entry.id].predictions = sorted(predictions, key=lambda prediction: -prediction.score)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tagloom.annotation.vocabulary import ServedVocabulary, VocabularyCache
 from tagloom.arrays import IntArray
-from tagloom.errors import UsageError
+from tagloom.errors import BusyError, UsageError
 from tagloom.indexes.cache import CacheFile
 from tagloom.indexes.score_table import ScoreLayers
 from tagloom.indexes.scores import ScoreIndexBuilder
@@ -65,14 +65,25 @@ class IndexRegistry:
         return index.get_snapshot(ignore_timeout=ignore_timeout)
 
     def get_scores(self, *, ignore_timeout: bool = False) -> ScoreLayers:
-        """Return the current score table."""
+        """Return the current score table. Its columns are those of `ServedVocabulary.model_labels`."""
+        vocabulary = self.get_vocabulary()
+        name = _get_score_index_name(vocabulary)
+
+        def get_matching_vocabulary() -> ServedVocabulary:
+            current = self.get_vocabulary()
+            return current if _get_score_index_name(current) == name else vocabulary
 
         def create_index() -> LayeredIndex[Any, Any]:
-            return self._create_layered_index(
-                "scores", ScoreIndexBuilder(self.library, self.model, self._vocabulary_cache.get)
-            )
+            for outdated_name in [key for key in self._indexes if key.startswith("scores")]:
+                self._indexes.pop(outdated_name).close()
+            indexed = vocabulary if vocabulary.terms else ServedVocabulary(self.model)
+            builder = ScoreIndexBuilder(self.library, indexed, get_matching_vocabulary)
+            return self._create_layered_index("scores", builder, name)
 
-        return self.get_index("scores", create_index).get_snapshot(ignore_timeout=ignore_timeout)
+        layers = self.get_index(name, create_index).get_snapshot(ignore_timeout=ignore_timeout)
+        if not ignore_timeout and _get_score_index_name(self.get_vocabulary()) != name:
+            raise BusyError("The vocabulary changed while the library was being scored. Retry shortly.")
+        return layers
 
     def get_index[Index: SyncedIndex[Any]](self, name: str, create_index: Callable[[], Index]) -> Index:
         """Return the index registered as `name`, calling `create_index` the first time."""
@@ -92,10 +103,17 @@ class IndexRegistry:
                 index.close()
 
     def _create_layered_index[Base, Delta](
-        self, name: str, builder: IndexBuilder[Base, Delta]
+        self, name: str, builder: IndexBuilder[Base, Delta], *dependencies: str
     ) -> LayeredIndex[Base, Delta]:
         manifest = self.model.manifest
         # With an encoder, the visual space is the encoder's own, so its index remains valid after retraining.
         encoder = self.model.encoder if name == "visual" else None
         dependency = manifest.extractors[encoder.name] if encoder else manifest.model_dump_json()
-        return LayeredIndex(self.library, builder, self.create_cache(name, dependency), self.timeout, self.progress)
+        return LayeredIndex(
+            self.library, builder, self.create_cache(name, dependency, *dependencies), self.timeout, self.progress
+        )
+
+
+def _get_score_index_name(vocabulary: ServedVocabulary) -> str:
+    """Terms add columns and change decisions. Without them, one table remains valid through renames."""
+    return f"scores:{vocabulary.checksum if vocabulary.terms else ''}"

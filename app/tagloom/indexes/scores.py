@@ -11,17 +11,17 @@ from scipy.sparse import csr_array
 
 from tagloom.annotation.tagger import limit_blas_threads
 from tagloom.annotation.vocabulary import ServedVocabulary
-from tagloom.arrays import BoolArray, Features, FloatArray, IntArray
+from tagloom.arrays import BoolArray, Features, FloatArray, IntArray, make_row_slices
 from tagloom.cpus import get_cpu_count
 from tagloom.indexes.score_table import COLUMN_BITS, LabelState, ScoreLayers, ScoreTable, flatten_layers
 from tagloom.indexes.synced import BLOCK_ROWS, IndexLayers, IndexUpdate, iter_feature_blocks
 from tagloom.labels import LABEL_KINDS
 from tagloom.library import LabelTable, Library
-from tagloom.model import Model
 from tagloom.progress import ProgressCallback
 
 _LABEL_TABLE_ROWS = 32_768
 _MAX_THREADS = 4
+_MAX_CELLS_PER_JOB = 4_000_000
 _TOP_LABELS_PER_IMAGE = 16
 _MIN_SCORE = 0.02
 _IMAGES_PER_CANDIDATE = 128
@@ -33,20 +33,21 @@ class ScoreIndexBuilder:
 
     Args:
         library: The images.
-        model: The version that scores them.
-        get_vocabulary: Returns the model's labels under their current names.
+        indexed: Scores them, and decides which labels are accepted.
+        get_vocabulary: Returns the same `model_labels` under their current names.
     """
 
     depends_on_labels = True
 
-    def __init__(self, library: Library, model: Model, get_vocabulary: Callable[[], ServedVocabulary]) -> None:
-        self._library = library
-        self._model = model
+    def __init__(
+        self, library: Library, indexed: ServedVocabulary, get_vocabulary: Callable[[], ServedVocabulary]
+    ) -> None:
+        self._library, self._indexed, self._model = library, indexed, indexed.model
         self._get_vocabulary = get_vocabulary
-        # Acceptance is stored by model column, so that a rename does not invalidate it.
-        self._trained_vocabulary = ServedVocabulary(model)
-        self._thresholds = np.array([card.threshold for card in model.labels], dtype=np.float32)
-        self._library_label_count = sum(card.origin == "library" for card in model.labels)
+        self._thresholds = indexed.get_model_thresholds()
+        learned_count, model_count = sum(card.learned for card in self._model.labels), len(self._model.labels)
+        self._column_groups = slice(learned_count), slice(learned_count, model_count), slice(model_count, None)
+        """The learned labels, the starter's, and the terms without examples. No group may displace another."""
 
     def build_base(self, rows: IntArray, progress: ProgressCallback) -> ScoreTable:
         return ScoreTable.concatenate(self._score_rows(rows, progress)).sort_cells()
@@ -117,23 +118,27 @@ class ScoreIndexBuilder:
             if truth is None or block_rows[-1] > truth.rows.max(initial=0):
                 upcoming_rows = rows[np.searchsorted(rows, block_rows[0]) :][:_LABEL_TABLE_ROWS]
                 truth = _GroundTruth(self._library.read_label_table(upcoming_rows), self._get_vocabulary())
-            yield partial(self._score_block, block_rows, features, truth)
+            for part in make_row_slices(len(block_rows), len(self._thresholds), _MAX_CELLS_PER_JOB):
+                part_features = {block: matrix[part] for block, matrix in features.items()}
+                yield partial(self._score_block, block_rows[part], part_features, truth)
 
     def _score_block(self, rows: IntArray, features: Features, truth: _GroundTruth) -> ScoreTable:
         exists = np.isin(rows, truth.rows)  # An image can be deleted between the two reads.
-        scores = self._model.predict_scores(features, captures=self._library.get_capture_metadata(rows))[exists]
+        scores = self._indexed.predict_scores(features, captures=self._library.get_capture_metadata(rows))[exists]
         rows = rows[exists]
         indexes = np.searchsorted(truth.rows, rows)
-        decisions = self._trained_vocabulary.decide_labels(scores)
+        decisions = self._indexed.decide_labels(scores)
+        # Acceptance is stored by model column, so that a rename does not invalidate it.
+        cards = self._indexed.card_indexes
+        is_accepted = decisions.accepted.take(cards, axis=1) & (cards >= 0)
         self._substitute_held_out(scores, [truth.identities[index] for index in indexes])
 
-        is_stored = decisions.accepted | (scores >= self._thresholds)
+        is_stored = is_accepted | (scores >= self._thresholds)
         is_stored[truth.decided[indexes].nonzero()] = True
-        # Selected separately, so that the starter's thousands of labels cannot displace the library's.
-        for group in slice(self._library_label_count), slice(self._library_label_count, None):
+        for group in self._column_groups:
             is_stored[:, group] |= _select_top_scores(scores[:, group])
         images, columns = np.nonzero(is_stored)
-        accepted_scores = np.where(decisions.accepted[images, columns], decisions.scores[images, columns], 0)
+        accepted_scores = np.where(is_accepted[images, columns], decisions.scores[images, cards[columns]], 0)
         states = truth.get_states(rows[images], columns)
         return ScoreTable.from_cells(states, rows[images], columns, scores[images, columns], accepted_scores)
 
@@ -158,7 +163,7 @@ class _GroundTruth:
 
     def __init__(self, table: LabelTable, vocabulary: ServedVocabulary) -> None:
         self.rows, self.identities = table.rows, table.identities
-        model_labels = vocabulary.model.labels
+        model_labels = vocabulary.model_labels
         projection = np.array(
             [
                 (index, column)

@@ -68,7 +68,12 @@ class ImageSelection:
     def count_images(self) -> int:
         if not self._is_sql_only:
             return len(self.rows)
-        return self._connection.execute(select(func.count()).select_from(images).where(*self._conditions)).scalar_one()
+        query = select(func.count()).select_from(images)
+        if self._filter.untagged and len(self._conditions) == 1:  # One scan is faster than a lookup for each image.
+            labeled = select(image_labels.c.row).where(_IS_PRESENT).distinct().subquery()
+            labeled_count = self._connection.execute(select(func.count()).select_from(labeled)).scalar_one()
+            return self._connection.execute(query).scalar_one() - labeled_count
+        return self._connection.execute(query.where(*self._conditions)).scalar_one()
 
     def read_page(self, sort: SortKey, descending: bool, limit: int, after: str | None) -> EntryPage:
         """Read one page by keyset. With `sort="taken"`, undated images follow the dated ones in both directions."""
@@ -101,12 +106,12 @@ class ImageSelection:
         return counts
 
     def count_by_label(self) -> dict[Label, int]:
-        return {label: len(rows) for label, rows in self._read_rows_by_label().items()}
+        return {label: len(rows) for label, rows in self.read_rows_by_label().items()}
 
     def count_by_branch(self) -> dict[tuple[str, ...], int]:
         members: dict[tuple[str, ...], list[IntArray]] = defaultdict(list)
         displayed_nodes: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for label, rows in self._read_rows_by_label().items():
+        for label, rows in self.read_rows_by_label().items():
             node: tuple[str, ...] = ()
             for level in label.levels:
                 node = displayed_nodes.setdefault((*node, fold_text(level)), (*node, level))
@@ -141,7 +146,7 @@ class ImageSelection:
         query = select(image_labels.c.row).where(is_in(image_labels.c.label, numbers), _IS_PRESENT)
         return read_sorted_integers(self._connection, query)
 
-    def _read_rows_by_label(self) -> dict[Label, IntArray]:
+    def read_rows_by_label(self) -> dict[Label, IntArray]:
         """Return the matching rows of each label that has any."""
         query = select(image_labels.c.label, aggregate_integers(image_labels.c.row)).where(_IS_PRESENT)
         rows = {

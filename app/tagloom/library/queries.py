@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,11 @@ def read_entries(connection: Connection, rows: Rows) -> dict[int, LibraryEntry]:
         )
         for image in connection.execute(IMAGES.where(is_in(images.c.row, rows)).order_by(images.c.row))
     }
+
+
+def read_ids_and_capture_times(connection: Connection, rows: Rows) -> Sequence[tuple[int, str, float | None]]:
+    query = select(images.c.row, images.c.id, images.c.taken_at).where(is_in(images.c.row, rows))
+    return connection.execute(query.order_by(images.c.row)).all()
 
 
 def read_originals(connection: Connection, rows: Rows) -> list[StoredOriginal]:

@@ -1,8 +1,5 @@
 """`Finder`: every query on a library, under one model version."""
 
-from collections.abc import Mapping
-from heapq import nlargest
-
 from tagloom.arrays import BoolArray, Features, FloatArray, IntArray
 from tagloom.curation.audit import AuditOptions, list_findings
 from tagloom.curation.review import list_questions
@@ -19,19 +16,16 @@ from tagloom.curation.version_comparison import compare_versions
 from tagloom.curation.version_schemas import VersionComparison
 from tagloom.indexes.paging import Page, PageRequest
 from tagloom.indexes.registry import IndexRegistry, Space
-from tagloom.labels import LEVEL_SEPARATOR, fold_text
 from tagloom.library import SortKey
-from tagloom.limits import MAX_FACET_VALUES, MAX_IDS_PER_REQUEST
+from tagloom.limits import MAX_IDS_PER_REQUEST
 from tagloom.model import Model
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
+from tagloom.search.facets import count_facets
 from tagloom.search.filters import NO_FILTER, FilterResolver, SearchFilter
 from tagloom.search.predictions import summarize_predictions
 from tagloom.search.ranking import MATCH_SOURCES, Ranker
 from tagloom.search.schemas import (
-    BranchCount,
-    DateCount,
-    DirectoryCount,
     Facets,
     IdList,
     Match,
@@ -155,21 +149,7 @@ class Finder:
 
     def count_facets(self, search_filter: SearchFilter = NO_FILTER) -> Facets:
         """Count the matching images by directory, capture date and label."""
-        library, arguments = self._indexes.library, self._filters.split_filter(search_filter)
-        directories, days = library.count_by_directory(*arguments), library.count_by_day(*arguments)
-        branches, dated = library.count_by_branch(*arguments), {day: days[day] for day in days if day}
-        paths = sorted(_select_most_frequent(branches), key=lambda path: [*map(fold_text, path)])
-        return Facets(
-            total=sum(days.values()),
-            directories=[
-                DirectoryCount(prefix=prefix, count=directories[prefix])
-                for prefix in sorted(_select_most_frequent(directories))
-            ],
-            dates=[DateCount(date=day, count=dated[day]) for day in sorted(_select_most_frequent(dated))],
-            undated=days.get(None, 0),
-            labels=[BranchCount(path=[*path], name=LEVEL_SEPARATOR.join(path), count=branches[path]) for path in paths],
-            truncated=max(len(directories), len(dated), len(branches)) > MAX_FACET_VALUES,
-        )
+        return count_facets(self._indexes, self._filters.get_allowed_rows(search_filter))
 
     def list_duplicates(
         self, top_k: int | None = None, after: str | None = None, search_filter: SearchFilter = NO_FILTER
@@ -227,7 +207,3 @@ class Finder:
     def close(self) -> None:
         """Cancel the index builds for which no call is waiting."""
         self._indexes.close()
-
-
-def _select_most_frequent[Value](counts: Mapping[Value, int]) -> list[Value]:
-    return nlargest(MAX_FACET_VALUES, counts, key=counts.__getitem__)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tagloom.annotation.vocabulary import ServedVocabulary
 from tagloom.arrays import BoolArray, FloatArray, IntArray, normalize_rows
 from tagloom.encoders import DEFAULT_ENCODER
 from tagloom.errors import NotFoundError, UsageError
@@ -85,7 +86,7 @@ class Ranker:
     def __init__(self, indexes: IndexRegistry, filters: FilterResolver) -> None:
         self._indexes, self._filters = indexes, filters
         self._get_library_matcher = lru_cache(1)(lambda revision: _create_library_matcher(indexes.library))
-        self._get_model_matcher = lru_cache(1)(lambda vocabulary: LabelMatcher(card.name for card in vocabulary.cards))
+        self._get_model_matcher = lru_cache(1)(_create_model_matcher)
         self._get_background = lru_cache(2)(partial(_sample_vectors, indexes, filters))
 
     def rank_images(
@@ -240,7 +241,7 @@ class Ranker:
             return Candidates.create_tier("prediction", NO_ROWS, 0.0)
         cells = select_cells(self._indexes.get_scores(), UNDECIDED_STATES, columns)
         # A starter label is not accepted beside a library label, but it is still a good match for a search.
-        cards = self._indexes.model.labels
+        cards = self._indexes.get_vocabulary().model_labels
         starter_thresholds = np.full(len(cards), np.inf)
         for column in columns.tolist():
             if cards[column].origin == "starter":
@@ -368,8 +369,17 @@ class _Ranking:
 
 
 def _create_library_matcher(library: Library) -> LabelMatcher:
-    """Return a matcher for the library's labels and their ancestors."""
-    return LabelMatcher(name for label in library.get_labels() for name in {*label.levels, label.full_name})
+    """Return a matcher for the library's labels and their ancestors, with their synonyms."""
+    terms = library.get_terms()
+    return LabelMatcher(
+        name for label in library.get_labels() for name in {*label.levels, *terms.list_search_names(label)}
+    )
+
+
+def _create_model_matcher(vocabulary: ServedVocabulary) -> LabelMatcher:
+    """Return a matcher for the labels that the model can predict, with their synonyms."""
+    synonyms = (name for term in vocabulary.terms for name in term.synonyms)
+    return LabelMatcher([*(card.name for card in vocabulary.cards), *synonyms])
 
 
 def _sample_vectors(indexes: IndexRegistry, filters: FilterResolver, space: Space, cache_key: int) -> FloatArray | None:
