@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import date
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -50,6 +50,9 @@ from tagloom.labels import LabelKind, escape_unstorable
 from tagloom.limits import MAX_BATCH_FILES, MAX_IMAGE_BYTES
 from tagloom.repository import TrainingStatus
 from tagloom.search.schemas import Match, SearchPage
+
+if TYPE_CHECKING:
+    from tagloom.writing.preview import WritePreview
 
 type ImageInput = str | os.PathLike[str] | bytes
 type Names = str | Iterable[str]
@@ -313,6 +316,20 @@ class Client:
         """Give `keep` the labels of the images in `remove`, and delete those from the library."""
         body = {"keep": keep, "remove": _list_names(remove)}
         return self._request(LibraryImage, "POST", "duplicates/resolve", json=body)
+
+    def preview_write(
+        self,
+        *,
+        min_precision: float | None = None,
+        label: str | None = None,
+        kind: LabelKind | None = None,
+        **filters: Unpack[Filters],
+    ) -> WritePreview:
+        """Return what `tagloom write` would change on the matching images. With `label`, all ids of that label."""
+        from tagloom.writing.preview import WritePreview
+
+        parameters = {"min_precision": min_precision, "label": label, "kind": kind, **filters}
+        return self._request(WritePreview, "GET", "write/preview", parameters)
 
     # The model
 

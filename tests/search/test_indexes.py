@@ -77,12 +77,12 @@ def test_a_cache_from_after_a_restored_backup_is_ignored(
         assert len(Finder(old, model).by_features(features, top_k=3)) == 3
 
 
-def test_only_the_two_newest_caches_of_a_kind_are_kept(tmp_path):
-    files = [CacheFile(tmp_path, "visual", version) for version in "abc"]
+def test_only_the_three_newest_caches_of_a_kind_are_kept(tmp_path):
+    files = [CacheFile(tmp_path, "visual", version) for version in "abcd"]
     for revision, file in enumerate(files):
         file.save_payload(revision, lambda path: path.write_bytes(b"payload"))
         time.sleep(0.02)
-    assert [file.read_revision() for file in files] == [None, 1, 2]
+    assert [file.read_revision() for file in files] == [None, 1, 2, 3]
 
 
 def test_many_changes_are_compacted_into_the_cache_during_searches(repository, model, on_disk_indexes, add_image):

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, StringConstraints,
 from tagloom.annotation.schemas import Annotation
 from tagloom.curation.schemas import EditSummary, LabelSummary, LibraryImage
 from tagloom.ingestion.sync_state import SyncState
-from tagloom.labels import LabelKind
 from tagloom.limits import (
     MAX_BATCH_FILES,
     MAX_FEEDBACK_PAIRS,
@@ -162,26 +161,6 @@ class ServiceVersion(VersionSummary):
     """One retained version."""
 
     served: bool = Field(description="Whether this service answers with it. It follows `current` once it is loaded.")
-
-
-class LabelPreview(BaseModel):
-    """What `tagloom write` would do with one label."""
-
-    label: str
-    kind: LabelKind
-    writable: bool
-    reason: str | None = Field(description="Why the label is withheld.")
-    precision: float | None
-    min_score: float | None = Field(description="The score from which it is written.")
-    count: int = Field(description="The images that lack it and are predicted to have it.")
-    ids: list[str] = Field(description="The first of those, by score.")
-
-
-class WritePreview(BaseModel):
-    """What `tagloom write` would add with its default options. Writable labels come first."""
-
-    model: str
-    labels: list[LabelPreview]
 
 
 class ServiceState(BaseModel):

@@ -51,6 +51,7 @@ class Service:
             self.search_queue = create_queue("searches", max(2, settings.threads), settings.queue_size)
             self.storage_queue = create_queue("storage", _STORAGE_THREAD_COUNT, _STORAGE_SLOT_COUNT)
             self.stream_queue = create_queue("streams", settings.threads, _STREAM_SLOT_COUNT)
+            self.preview_queue = create_queue("previews", 1, _STREAM_SLOT_COUNT)
             # Texts get half of the threads. A pending text request also holds an image slot, so it gets few slots.
             self._text_queue = create_queue("texts", max(1, settings.threads // 2), max(1, settings.queue_size // 8))
             self.sync_probe = SharedCall(self.get_sync_state, _PROBE_TIMEOUT_SECONDS)

@@ -8,9 +8,9 @@ import numpy as np
 
 from tagloom.arrays import IntArray
 from tagloom.indexes.registry import IndexRegistry
+from tagloom.indexes.score_table import UNDECIDED_STATES, select_cells
 from tagloom.labels import LABEL_KINDS, Label, LabelKind
 from tagloom.library import ImageFilter, Library
-from tagloom.search.predictions import select_predictions
 
 _CACHED_FILTER_COUNT = 16
 
@@ -77,12 +77,18 @@ def _compute_rows(indexes: IndexRegistry, search_filter: SearchFilter, revision:
         rows = rows[~np.isin(rows, _find_predicted_rows(indexes, name))]
     if search_filter.untagged:
         live_columns = np.flatnonzero(indexes.get_vocabulary().card_indexes >= 0)
-        rows = rows[~np.isin(rows, select_predictions(indexes, live_columns).rows)]
+        rows = rows[~np.isin(rows, _select_predicted_rows(indexes, live_columns))]
     return rows
 
 
+def _select_predicted_rows(indexes: IndexRegistry, columns: IntArray) -> IntArray:
+    """Return the rows on which the model accepts one of `columns` that people neither gave nor rejected."""
+    cells = select_cells(indexes.get_scores(), UNDECIDED_STATES, columns)
+    return cells.rows[cells.accepted_scores > 0]
+
+
 def _find_predicted_rows(indexes: IndexRegistry, name: str) -> IntArray:
-    rows = select_predictions(indexes, indexes.find_columns(name)).rows
+    rows = _select_predicted_rows(indexes, indexes.find_columns(name))
     return rows[~np.isin(rows, find_rejecting_rows(indexes.library, name))]
 
 

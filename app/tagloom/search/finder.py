@@ -1,6 +1,6 @@
 """`Finder`: every query on a library, under one model version."""
 
-from tagloom.arrays import BoolArray, Features, FloatArray, IntArray
+from tagloom.arrays import Features, IntArray
 from tagloom.curation.audit import AuditOptions, list_findings
 from tagloom.curation.review import list_questions
 from tagloom.curation.schemas import (
@@ -23,7 +23,6 @@ from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
 from tagloom.search.facets import count_facets
 from tagloom.search.filters import NO_FILTER, FilterResolver, SearchFilter
-from tagloom.search.predictions import summarize_predictions
 from tagloom.search.ranking import MATCH_SOURCES, Ranker
 from tagloom.search.schemas import (
     Facets,
@@ -177,13 +176,6 @@ class Finder:
         """Return one page of the review queue, for all labels or only for `label`."""
         page = PageRequest.parse_cursor(top_k, after)
         return list_questions(self._indexes, page, self._filters.get_allowed_rows(search_filter), label)
-
-    def summarize_predictions(
-        self, min_scores: FloatArray, is_competing: BoolArray, search_filter: SearchFilter = NO_FILTER
-    ) -> dict[int, IdList]:
-        """Count the accepted predictions of each label. See `predictions.summarize_predictions` for the arguments."""
-        allowed_rows = self._filters.get_allowed_rows(search_filter)
-        return summarize_predictions(self._indexes, min_scores, is_competing, allowed_rows)
 
     def suggest_merges(self, top_k: int = 100) -> list[MergeSuggestion]:
         """Return pairs of labels that are probably plurals, typos or synonyms of each other."""

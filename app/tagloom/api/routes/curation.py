@@ -3,20 +3,18 @@
 from functools import partial
 from typing import Annotated
 
-import numpy as np
 from fastapi import APIRouter, Query, Request
 
 from tagloom.api.openapi import describe_json_body
 from tagloom.api.parameters import Cursor, FilterQuery, IncludePredictions, MinScore, TopK
-from tagloom.api.reloader import ServedModel
-from tagloom.api.schemas import DuplicateResolution, LabelName, LabelPreview, WritePreview
+from tagloom.api.schemas import DuplicateResolution, LabelName
 from tagloom.api.service import ServiceDependency
 from tagloom.curation.audit import AuditOptions
 from tagloom.curation.schemas import AuditPage, DuplicateGroup, FindingType, LibraryImage, ReviewQuestion
 from tagloom.indexes.paging import Page
-from tagloom.search import SearchFilter
-from tagloom.search.schemas import IdList
-from tagloom.sidecars.policy import WritePolicy
+from tagloom.labels import LabelKind
+from tagloom.writing.policy import WriteOptions
+from tagloom.writing.preview import WritePreview, build_preview
 
 router = APIRouter(tags=["Curation"])
 
@@ -92,31 +90,21 @@ async def resolve_duplicates(request: Request, service: ServiceDependency) -> Li
 
 
 @router.get("/write/preview", operation_id="preview_write")
-async def preview_write(request: Request, service: ServiceDependency, search_filter: FilterQuery) -> WritePreview:
-    """By label, what `tagloom write` would add to the matching images, and why it withholds the other labels."""
-    return await service.search_queue.enqueue_job(request, partial(_build_preview, service.served, search_filter))
+async def preview_write(
+    request: Request,
+    service: ServiceDependency,
+    search_filter: FilterQuery,
+    min_precision: Annotated[
+        float, Query(ge=0, le=1, description="As in `tagloom write`.")
+    ] = WriteOptions().min_precision,
+    label: Annotated[LabelName | None, Query(description="Only this label, with all of its ids.")] = None,
+    kind: LabelKind | None = None,
+) -> WritePreview:
+    """By label, what `tagloom write` would change on the matching images, and why it withholds the other labels."""
+    served, options = service.served, WriteOptions(min_precision=min_precision)
 
+    def run_preview() -> WritePreview:
+        rows = served.finder.get_rows(search_filter).tolist()
+        return build_preview(served.tagger, rows, options, label=label, kind=kind)
 
-def _build_preview(served: ServedModel, search_filter: SearchFilter) -> WritePreview:
-    decisions = WritePolicy(served.tagger).decisions
-    min_scores = np.array([item.score_floor for item in decisions], np.float32)
-    is_competing = np.array([item.writable and item.uses_starter_rule for item in decisions], dtype=bool)
-    predictions = served.finder.summarize_predictions(min_scores, is_competing, search_filter)
-    previews = []
-    for index, decision in enumerate(decisions):
-        examples = predictions.get(index, IdList(ids=[], total=0))
-        if examples.total or decision.card.origin == "library":
-            previews.append(
-                LabelPreview(
-                    label=decision.card.name,
-                    kind=decision.card.kind,
-                    writable=decision.writable,
-                    reason=decision.reason,
-                    precision=decision.precision,
-                    min_score=decision.min_score if decision.writable else None,
-                    count=examples.total,
-                    ids=examples.ids,
-                )
-            )
-    previews.sort(key=lambda preview: (not preview.writable, -preview.count))
-    return WritePreview(model=served.tagger.model.version, labels=previews)
+    return await service.preview_queue.enqueue_job(request, run_preview)
