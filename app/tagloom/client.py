@@ -28,7 +28,6 @@ from tagloom.api.schemas import (
     FileAnnotation,
     FileError,
     ImageAnnotation,
-    LabelList,
     ModelCard,
     Results,
     ServiceState,
@@ -38,15 +37,20 @@ from tagloom.curation.schemas import (
     DuplicateGroup,
     EditSummary,
     Finding,
+    LabelCatalog,
     LabelSummary,
     LibraryImage,
     MergeSuggestion,
+    PrecisionCurve,
+    PrecisionCurves,
     ReviewQuestion,
+    VocabularyImport,
 )
 from tagloom.curation.version_schemas import VersionComparison
 from tagloom.errors import HTTP_STATUSES, BusyError, ImageError, ServiceError, TagloomError, UsageError
 from tagloom.indexes.paging import Page
 from tagloom.labels import LabelKind, escape_unstorable
+from tagloom.library.terms import TermFields
 from tagloom.limits import MAX_BATCH_FILES, MAX_IMAGE_BYTES
 from tagloom.repository import TrainingStatus
 from tagloom.search.schemas import Match, SearchPage
@@ -58,6 +62,7 @@ type ImageInput = str | os.PathLike[str] | bytes
 type Names = str | Iterable[str]
 
 _PAGE_SIZE = 500
+_POLL_SECONDS = 0.2
 _TARGET_BATCH_BYTES = 64 * 2**20
 _MAX_RETRY_DELAY_SECONDS = 10
 _SLOW_CONSUMER_SECONDS = 2
@@ -258,7 +263,7 @@ class Client:
         reject: Names = (),
         remove: Names = (),
         clear: Names | bool = (),
-        kind: LabelKind = "tag",
+        kind: LabelKind | None = None,
     ) -> EditSummary:
         """Edit the labels of one id or of many, as one atomic step that `undo_edit` reverses."""
         names = {"ids": ids, "accept": accept, "reject": reject, "remove": remove, "clear": clear}
@@ -267,15 +272,25 @@ class Client:
 
     def list_labels(self) -> list[LabelSummary]:
         """Return the labels of the model, then those that only the library has so far."""
-        return self._request(LabelList, "GET", "labels", {"untrained": True}).labels
+        return self._request(LabelCatalog, "GET", "labels", {"untrained": True}).labels
 
-    def rename_label(self, old_name: str, new_name: str, kind: LabelKind = "tag") -> EditSummary:
+    def get_label(self, name: str, kind: LabelKind | None = None) -> LabelSummary:
+        return self._request(LabelSummary, "GET", f"labels/{_quote_segment(name)}", {"kind": kind})
+
+    def update_label(
+        self, name: str, fields: TermFields, *, kind: LabelKind | None = None, new_name: str | None = None
+    ) -> EditSummary:
+        """Change the `fields` of the label `name` of `kind`, and rename it to `new_name`. `None` clears a field."""
+        body = {**fields} if new_name is None else {**fields, "label": new_name}
+        return self._request(EditSummary, "PATCH", f"labels/{_quote_segment(name)}", {"kind": kind}, json=body)
+
+    def rename_label(self, old_name: str, new_name: str, kind: LabelKind | None = None) -> EditSummary:
         """Rename a label, or merge it into `new_name` if that exists."""
         return self._request(
             EditSummary, "POST", "labels/rename", json={"from": old_name, "to": new_name, "kind": kind}
         )
 
-    def delete_label(self, name: str, kind: LabelKind = "tag") -> EditSummary:
+    def delete_label(self, name: str, kind: LabelKind | None = None) -> EditSummary:
         return self._request(EditSummary, "DELETE", f"labels/{_quote_segment(name)}", {"kind": kind})
 
     def suggest_merges(self, top_k: int = 100) -> list[MergeSuggestion]:
@@ -287,6 +302,49 @@ class Client:
 
     def undo_edit(self, edit_id: int) -> EditSummary:
         return self._request(EditSummary, "POST", f"history/{edit_id:d}/undo")
+
+    # The vocabulary
+
+    def import_vocabulary(
+        self,
+        source: str | os.PathLike[str] | bytes,
+        *,
+        closed: bool | None = None,
+        language: str | None = None,
+        encoding: str | None = None,
+        wait: bool = True,
+    ) -> VocabularyImport:
+        """Replace the terms with those of a path or bytes: SKOS, a Lightroom keyword list or a table.
+
+        With `wait`, return once the import is done, or raise `ServiceError`.
+        """
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+        parameters = {"closed": closed, "language": language, "encoding": encoding}
+        status = self._request(VocabularyImport, "PUT", "vocabulary", parameters, content=content)
+        while wait and status.state == "running":
+            time.sleep(_POLL_SECONDS)
+            status = self.get_vocabulary_import()
+        if status.state == "failed":
+            raise ServiceError(f"The import failed: {status.message}")
+        return status
+
+    def get_vocabulary_import(self) -> VocabularyImport:
+        return self._request(VocabularyImport, "GET", "vocabulary/import")
+
+    def export_vocabulary(self, file_format: Literal["csv", "turtle", "rdf-xml", "lightroom"] = "csv") -> str:
+        return self._read_content(self._send("GET", "vocabulary", {"format": file_format})).decode()
+
+    def set_vocabulary_closed(self, closed: bool) -> EditSummary:
+        """With `closed`, only terms are predicted, and other labels in feedback or uploads are refused."""
+        return self._request(EditSummary, "PATCH", "vocabulary", json={"closed": closed})
+
+    def delete_vocabulary(self) -> EditSummary:
+        """Remove all terms. Images keep their labels."""
+        return self._request(EditSummary, "DELETE", "vocabulary")
+
+    def get_precision(self, label: str | None = None, kind: LabelKind | None = None) -> list[PrecisionCurve]:
+        """Return what each `min_precision` delivers on held-out images, for all labels or for `label`."""
+        return self._request(PrecisionCurves, "GET", "precision", {"label": label, "kind": kind}).curves
 
     # Curation
 
@@ -362,7 +420,7 @@ class Client:
                 return result
 
     def train_model(
-        self, *, force: bool = False, activate: bool = True, wait: bool = True, poll_seconds: float = 0.2
+        self, *, force: bool = False, activate: bool = True, wait: bool = True, poll_seconds: float = _POLL_SECONDS
     ) -> TrainingStatus:
         """Refit from the library, and serve the new version if `activate` is set.
 

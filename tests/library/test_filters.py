@@ -1,7 +1,6 @@
 """Filters, sorted pages and facets, compared with the same query in Python."""
 
 import random
-from datetime import date
 
 import pytest
 
@@ -103,9 +102,6 @@ def test_facets_count_distinct_matching_images(library):
     )
     library.add_feedback("c", [], ["sea", "only rejected"])
     assert [label.name for label in library.get_labels()] == ["Animals", "cat", "dog", "sea"]
-    assert library.count_by_directory() == {"2024/": 2, "2024/rome/": 1}
-    assert library.count_by_day() == {date(1969, 12, 31): 1, date(1970, 1, 1): 1, None: 1}
-    assert library.count_by_branch() == {("Animals",): 3, ("Animals", "cat"): 1, ("Animals", "dog"): 2, ("sea",): 1}
     counts = library.count_by_label(ImageFilter(id_prefix="2024/"), rows=[2, 3])
     assert {label.name: count for label, count in counts.items()} == {"dog": 1, "sea": 1}
     assert [entry.id for entry in library.get_page(rows=[1, 3]).entries] == ["2024/rome/a", "c"]

@@ -4,8 +4,11 @@ from tagloom.annotation.options import AnnotationOptions
 from tagloom.annotation.tagger import Tagger
 from tagloom.curation.audit import AuditOptions
 from tagloom.errors import UsageError
+from tagloom.metadata.capture import CaptureMetadata
+from tagloom.repository import ModelRepository
 from tagloom.search import Finder, SearchFilter, SearchQuery
 from tagloom_training.demo import draw_picture
+from tests.support.uploads import make_record, store_records
 
 UNLIMITED = 10**9
 QUERIES = [
@@ -146,3 +149,32 @@ def test_text_matches_labels_then_whole_words_of_ids(finder, add_image):
         assert [match.id for match in finder.by_text(text)] == ["3"]
     partial = finder.search_images(SearchQuery(text="cat on a roof"))
     assert ([match.id for match in partial.results], partial.weak) == (["3"], True)
+
+
+def test_facets_count_distinct_matching_images_and_follow_the_library(tmp_path, model):
+    def count_facets(**filters):
+        facets = finder.count_facets(SearchFilter(**filters))
+        directories = {item.prefix: item.count for item in facets.directories}
+        dates = {str(item.date): item.count for item in facets.dates} | {None: facets.undated}
+        return facets.total, directories, dates, {item.name: item.count for item in facets.labels}
+
+    with ModelRepository.open(tmp_path / "facets", database_url="", create=True) as repository:
+        library, finder = repository.library, Finder(repository, model)
+        assert count_facets() == count_facets(untagged=True) == (0, {}, {None: 0}, {})
+        store_records(
+            library,
+            make_record("2024/rome/a", "Animals|dog", "animals|cat", capture=CaptureMetadata(86_399)),
+            make_record("2024/b", "dog", "sea", capture=CaptureMetadata(-1.0)),
+            make_record("c", "Animals", "sea", capture=CaptureMetadata(1e13)),
+        )
+        assert count_facets() == (
+            3,
+            {"2024/": 2, "2024/rome/": 1},
+            {"1969-12-31": 1, "1970-01-01": 1, None: 1},
+            {"Animals": 3, "Animals|cat": 1, "Animals|dog": 2, "sea": 2},
+        )
+        library.add_feedback("c", [], ["sea"])
+        store_records(library, make_record("2024/b", "sea", capture=CaptureMetadata(86_400)))
+        assert count_facets(with_tags=["sea"]) == (1, {"2024/": 1}, {"1970-01-02": 1, None: 0}, {"sea": 1})
+        library.delete_images(["2024/rome/a", "2024/b"])
+        assert count_facets() == (1, {}, {None: 1}, {"Animals": 1})

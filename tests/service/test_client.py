@@ -94,3 +94,19 @@ def test_a_request_is_retried_while_the_service_is_full(strict_server, photo):
             annotation = pool.submit(retrying.annotate, photo)
             wait_until(lambda: count_refusals() > refusal_count)
         assert annotation.result().tags
+
+
+def test_the_vocabulary_is_imported_edited_and_exported(typed_client, photo):
+    assert typed_client.import_vocabulary(b"label,id,synonyms\nWeather|snow,w1,Schnee\n").state == "done"
+    try:
+        typed_client.update_label("snow", {"description": "frozen"})
+        assert (typed_client.get_label("snow").description, typed_client.get_label("snow").id) == ("frozen", "w1")
+        assert "frozen" in typed_client.export_vocabulary("turtle")
+        assert "snow" in typed_client.search_images(text="schnee")[0].tags
+        typed_client.set_vocabulary_closed(True)
+        assert {label.label for label in typed_client.annotate(photo, origin="library").tags} <= {"Weather", "snow"}
+        assert {question.label for question in typed_client.list_questions()} <= {"Weather", "snow"}
+    finally:
+        typed_client.delete_vocabulary()
+    assert typed_client.get_precision("snow")[0].points
+    assert typed_client.preview_write(label="sea").labels[0].label == "sea"

@@ -59,7 +59,7 @@ def test_every_list_takes_the_same_filters(client, trip, filters, expected):
     filters, expected = {"id_prefix": "trip/", **filters}, sorted(trip[index] for index in expected)
     assert list_ids(client, **filters) == get_json(client, "/ids", **filters)["ids"] == expected
     assert sorted(list_ids(client, "/similar", id="images/0000.jpg", **filters)) == expected
-    assert get_json(client, "/similar/ids", id="images/0000.jpg", **filters)["total"] == len(expected)
+    assert get_json(client, "/similar/ids", id="images/0000.jpg", min_score=-1, **filters)["total"] == len(expected)
     lines = client.get("/annotations", params=filters).iter_lines()
     assert sorted(json.loads(line)["id"] for line in lines) == expected
     assert get_json(client, "/facets", **filters)["total"] == len(expected)

@@ -12,6 +12,7 @@ from tagloom.annotation.tagger import Tagger
 from tagloom.api.observability import ServiceMetrics, log_event
 from tagloom.curation.schemas import LibraryImage, Prediction
 from tagloom.errors import TagloomError, UsageError
+from tagloom.indexes.synced import MAX_IN_MEMORY_ROWS
 from tagloom.ingestion.encoding import encode_missing_features
 from tagloom.labels import LABEL_KINDS, fold_text
 from tagloom.limits import MAX_PAGE_SIZE
@@ -131,6 +132,7 @@ class ModelReloader:
             finder = finder or self._create_finder(version)
             resources.callback(finder.close)
             tagger = Tagger(self._repository, finder.model, progress=progress, stage_timer=self._metrics.time_stage)
+            tagger.get_vocabulary().term_scorer.load_texts()
             return ServedModel(version, tagger, finder, resources.pop_all())
 
     def _poll_repository(self) -> None:
@@ -171,7 +173,9 @@ class ModelReloader:
         previous = self.served
         try:
             if self._repository.has_library:
-                loaded.finder.build_indexes()
+                # A small library's indexes take seconds, for which a search can wait. Annotating needs none.
+                is_large = self._repository.library.count_images() > MAX_IN_MEMORY_ROWS
+                loaded.finder.build_indexes(wait=is_large)
         finally:
             self.served, self.load_failure = loaded, None
             self._metrics.model.info({"version": loaded.tagger.model.version})

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -18,6 +19,7 @@ from tagloom.settings import ENVIRONMENT_PREFIX
 
 _NICE_INCREMENT = 10
 _STOP_TIMEOUT_SECONDS = 5
+_POLL_SECONDS = 0.05
 _KEY_VARIABLES = (f"{ENVIRONMENT_PREFIX}API_KEY", f"{ENVIRONMENT_PREFIX}READ_ONLY_API_KEY")
 
 
@@ -88,7 +90,9 @@ class TrainingRunner:
                 process.kill()
 
     def _wait_for_exit(self, process: subprocess.Popen[bytes], stderr: IO[bytes]) -> None:
-        exit_code = process.wait()
+        while (exit_code := process.poll()) is None:
+            time.sleep(_POLL_SECONDS)
+            self._reloader.request_poll()  # Loading the new version overlaps with the process's last steps.
         self._reloader.request_poll()
         log_event(logging.WARNING if exit_code else logging.INFO, "training ended", status=exit_code)
         with self._lock, stderr, suppress(TagloomError):

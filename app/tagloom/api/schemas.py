@@ -1,17 +1,15 @@
 """The request and response bodies that exist only in HTTP. The service and `tagloom.Client` share them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, RootModel, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, RootModel, StringConstraints
 
 from tagloom.annotation.schemas import Annotation
-from tagloom.curation.schemas import EditSummary, LabelSummary, LibraryImage
+from tagloom.curation.schemas import EditSummary, LibraryImage, VocabularyImport
 from tagloom.ingestion.sync_state import SyncState
 from tagloom.limits import (
     MAX_BATCH_FILES,
-    MAX_FEEDBACK_PAIRS,
     MAX_ID_LENGTH,
-    MAX_IDS_PER_REQUEST,
     MAX_LABEL_LENGTH,
     MAX_LABELS_PER_REQUEST,
     MAX_PAGE_SIZE,
@@ -31,36 +29,6 @@ class RequestModel(BaseModel):
     """A JSON request body. An unknown field is an error."""
 
     model_config = ConfigDict(extra="forbid")
-
-
-class Feedback(RequestModel):
-    """An edit of some labels on one image or on many. It does not affect the labels that it does not name."""
-
-    id: ImageId | None = None
-    ids: list[ImageId] | None = Field(default=None, min_length=1, max_length=MAX_IDS_PER_REQUEST)
-    accept: LabelNames = ()
-    reject: LabelNames = ()
-    remove: LabelNames = Field(default=(), description="Take these off without rejecting them.")
-    clear: LabelNames | bool = Field(default=(), description="Withdraw earlier feedback on these, or `true` for all.")
-    kind: Literal["tag", "concept"] = "tag"
-
-    @model_validator(mode="after")
-    def _check_targets(self) -> Self:
-        if (self.id is None) == (self.ids is None):
-            raise ValueError("give exactly one of id and ids")
-        cleared = () if isinstance(self.clear, bool) else self.clear
-        pair_count = len(self.ids or ()) * sum(map(len, (self.accept, self.reject, self.remove, cleared)))
-        if pair_count > MAX_FEEDBACK_PAIRS:
-            raise ValueError(f"ids times labels is {pair_count:,}; the limit is {MAX_FEEDBACK_PAIRS:,}")
-        return self
-
-
-class LabelRename(RequestModel):
-    """A rename, or a merge if `to` exists. A bar separates levels."""
-
-    old_name: LabelName = Field(alias="from")
-    new_name: LabelName = Field(alias="to")
-    kind: Literal["tag", "concept"] = "tag"
 
 
 class DuplicateResolution(RequestModel):
@@ -141,13 +109,6 @@ class BulkEdit(BaseModel):
     edit: EditSummary
 
 
-class LabelList(BaseModel):
-    """The vocabulary."""
-
-    model: str
-    labels: list[LabelSummary]
-
-
 class ModelCard(Manifest):
     """The served version: its training settings and its held-out metrics."""
 
@@ -171,4 +132,5 @@ class ServiceState(BaseModel):
     versions: list[str] = Field(description="The names of the retained versions.")
     training: TrainingStatus
     sync: SyncState | None = Field(description="Null if `tagloom sync` has never run.")
+    vocabulary: VocabularyImport
     read_only: bool = Field(description="Whether the request's key is the read-only one.")

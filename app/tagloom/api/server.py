@@ -21,7 +21,7 @@ from tagloom.api.openapi import ERROR_RESPONSES, extend_openapi_document
 from tagloom.api.parameters import check_request
 from tagloom.api.problems import register_error_handlers
 from tagloom.api.protocol import HttpProtocol
-from tagloom.api.routes import annotate, curation, images, labels, model, pages, search, status, versions
+from tagloom.api.routes import annotate, curation, images, labels, model, pages, search, status, versions, vocabulary
 from tagloom.api.service import Service
 from tagloom.errors import TagloomError, UsageError
 from tagloom.settings import ServiceSettings
@@ -52,7 +52,7 @@ def create_app(service: Service) -> FastAPI:
     if origins := service.settings.cors_origins:  # Outermost, so that a page can read every error.
         app.add_middleware(CrossOriginMiddleware, origins)
     app.state.service = service
-    for module in annotate, search, images, labels, curation, model, versions, status:
+    for module in annotate, search, images, labels, vocabulary, curation, model, versions, status:
         app.include_router(module.router)
     pages.register_pages(app)
     register_error_handlers(app)

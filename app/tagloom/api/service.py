@@ -13,6 +13,7 @@ from tagloom.api.observability import ServiceMetrics
 from tagloom.api.reloader import ModelReloader, ServedModel
 from tagloom.api.request_body import RequestBodyReader
 from tagloom.api.retraining import TrainingRunner
+from tagloom.api.vocabulary_import import VocabularyImporter
 from tagloom.ingestion.sync_state import SyncState, read_sync_state
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
@@ -47,6 +48,7 @@ class Service:
             self.reloader = resources.enter_context(closing(reloader))
             self.catalog = VersionCatalog(self.repository)
             self.trainer = resources.enter_context(closing(TrainingRunner(self.repository, reloader, database_url)))
+            self.vocabulary_importer = resources.enter_context(closing(VocabularyImporter()))
             self.image_queue = create_queue("images", settings.threads, settings.queue_size)
             self.search_queue = create_queue("searches", max(2, settings.threads), settings.queue_size)
             self.storage_queue = create_queue("storage", _STORAGE_THREAD_COUNT, _STORAGE_SLOT_COUNT)

@@ -3,6 +3,8 @@
 A subcommand is one function, whose module defers slow imports, because `--help` imports every such module.
 """
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -37,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run one subcommand, then exit with 0 (done), 1 (some input failed) or 2 (wrong usage)."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name may contain undecodable bytes.
+    atexit.register(gc.freeze)  # The final garbage collection would take 0.3 s after a training's imports.
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         _create_application(arguments[0] if arguments else None)(arguments, prog_name="tagloom")

@@ -59,31 +59,22 @@ class IndexRegistry:
             keys = {encoder.name: keys[encoder.name]}
         return VectorIndexBuilder(self.library, keys, embed)
 
-    def get_vectors(self, space: Space, *, ignore_timeout: bool = False) -> VectorLayers:
+    def get_vectors(self, space: Space) -> VectorLayers:
         """Return the current vector index of `space`."""
-        index = self.get_index(space, lambda: self._create_layered_index(space, self.create_vector_builder(space)))
-        return index.get_snapshot(ignore_timeout=ignore_timeout)
+        return self._get_vector_index(space).get_snapshot()
 
-    def get_scores(self, *, ignore_timeout: bool = False) -> ScoreLayers:
+    def get_scores(self) -> ScoreLayers:
         """Return the current score table. Its columns are those of `ServedVocabulary.model_labels`."""
         vocabulary = self.get_vocabulary()
-        name = _get_score_index_name(vocabulary)
-
-        def get_matching_vocabulary() -> ServedVocabulary:
-            current = self.get_vocabulary()
-            return current if _get_score_index_name(current) == name else vocabulary
-
-        def create_index() -> LayeredIndex[Any, Any]:
-            for outdated_name in [key for key in self._indexes if key.startswith("scores")]:
-                self._indexes.pop(outdated_name).close()
-            indexed = vocabulary if vocabulary.terms else ServedVocabulary(self.model)
-            builder = ScoreIndexBuilder(self.library, indexed, get_matching_vocabulary)
-            return self._create_layered_index("scores", builder, name)
-
-        layers = self.get_index(name, create_index).get_snapshot(ignore_timeout=ignore_timeout)
-        if not ignore_timeout and _get_score_index_name(self.get_vocabulary()) != name:
+        layers = self._get_score_index(vocabulary).get_snapshot()
+        if _get_score_index_name(self.get_vocabulary()) != _get_score_index_name(vocabulary):
             raise BusyError("The vocabulary changed while the library was being scored. Retry shortly.")
         return layers
+
+    def list_model_indexes(self) -> list[SyncedIndex[Any]]:
+        """Return the indexes that a new version needs."""
+        spaces: list[Space] = ["visual", "latent"] if self.model.has_latent_space else ["visual"]
+        return [self._get_score_index(self.get_vocabulary()), *map(self._get_vector_index, spaces)]
 
     def get_index[Index: SyncedIndex[Any]](self, name: str, create_index: Callable[[], Index]) -> Index:
         """Return the index registered as `name`, calling `create_index` the first time."""
@@ -101,6 +92,25 @@ class IndexRegistry:
         with self._lock:
             for index in self._indexes.values():
                 index.close()
+
+    def _get_vector_index(self, space: Space) -> SyncedIndex[VectorLayers]:
+        return self.get_index(space, lambda: self._create_layered_index(space, self.create_vector_builder(space)))
+
+    def _get_score_index(self, vocabulary: ServedVocabulary) -> SyncedIndex[ScoreLayers]:
+        name = _get_score_index_name(vocabulary)
+
+        def get_matching_vocabulary() -> ServedVocabulary:
+            current = self.get_vocabulary()
+            return current if _get_score_index_name(current) == name else vocabulary
+
+        def create_index() -> LayeredIndex[Any, Any]:
+            for outdated_name in [key for key in self._indexes if key.startswith("scores")]:
+                self._indexes.pop(outdated_name).close()
+            indexed = vocabulary if vocabulary.terms else ServedVocabulary(self.model)
+            builder = ScoreIndexBuilder(self.library, indexed, get_matching_vocabulary)
+            return self._create_layered_index("scores", builder, name)
+
+        return self.get_index(name, create_index)
 
     def _create_layered_index[Base, Delta](
         self, name: str, builder: IndexBuilder[Base, Delta], *dependencies: str

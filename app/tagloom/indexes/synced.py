@@ -46,7 +46,7 @@ class SyncedIndex[State: Snapshot](ABC):
         self._library = library
         self._timeout = timeout
         self._progress = progress
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._snapshot: State | None = None
         self._update_job: Future[None] | None = None
         self._reader_count = 0
@@ -65,9 +65,7 @@ class SyncedIndex[State: Snapshot](ABC):
             with self._lock:
                 if self._snapshot is not None and self._snapshot.revision >= required_revision:
                     return self._snapshot
-                if self._update_job is None or self._update_job.done():
-                    self._update_job = _start_thread(self._update_snapshot)
-                job = self._update_job
+                job = self.start_update()
                 self._reader_count += 1
             try:
                 if not wait([job], None if deadline is None else deadline - time.monotonic()).done:
@@ -77,6 +75,13 @@ class SyncedIndex[State: Snapshot](ABC):
             finally:
                 with self._lock:
                     self._reader_count -= 1
+
+    def start_update(self) -> Future[None]:
+        """Start an update in the background, unless one is running, and return it."""
+        with self._lock:
+            if self._update_job is None or self._update_job.done():
+                self._update_job = _start_thread(self._update_snapshot)
+            return self._update_job
 
     def close(self) -> None:
         """Cancel, at its next progress report, any update for which no reader is waiting."""

@@ -189,12 +189,13 @@ class Finder:
         """Return what changes from this version to that of `other`, for the `top_k` labels that change most, or all."""
         return compare_versions(self._indexes, other._indexes, self._filters.get_rows(search_filter), top_k)
 
-    def build_indexes(self) -> None:
-        """Load or build the model's indexes now, ignoring the timeout."""
-        self._indexes.get_vectors("visual", ignore_timeout=True)
-        self._indexes.get_scores(ignore_timeout=True)
-        if self._indexes.model.has_latent_space:
-            self._indexes.get_vectors("latent", ignore_timeout=True)
+    def build_indexes(self, *, wait: bool = True) -> None:
+        """Load or build the model's indexes now, ignoring the timeout. Without `wait`, only start their builds."""
+        for index in self._indexes.list_model_indexes():
+            if wait:
+                index.get_snapshot(ignore_timeout=True)
+            else:
+                index.start_update()
 
     def close(self) -> None:
         """Cancel the index builds for which no call is waiting."""

@@ -108,12 +108,19 @@ class Ranker:
         features = query.features or library.get_features(query.id or "", builder.keys)
         if query.id:
             ranking.exclude_rows(np.array([*library.get_rows_by_id([query.id]).values()], dtype=np.int64))
-        embedding, image_count = builder.embed(features)[0], self._filters.count_images()
+        embedding = builder.embed(features)[0]
+        min_cosine = self._compute_min_cosine(embedding, query.space) if query.min_score is None else query.min_score
+        ranking.add_neighbors("image", embedding, min_cosine)
+
+    def _compute_min_cosine(self, embedding: FloatArray, space: Space) -> float:
+        """Return the cosine from which an image is clearly more similar to `embedding` than the library is."""
+        image_count = self._filters.count_images()
         # A large library's sample is renewed when the library has doubled or halved.
-        sample_key = library.get_revision() if image_count <= _BACKGROUND_SAMPLE_SIZE else -image_count.bit_length()
-        background = self._get_background(query.space, sample_key)
+        is_small = image_count <= _BACKGROUND_SAMPLE_SIZE
+        sample_key = self._indexes.library.get_revision() if is_small else -image_count.bit_length()
+        background = self._get_background(space, sample_key)
         median = 1.0 if background is None else float(np.median(background @ embedding))
-        ranking.add_neighbors("image", embedding, min(median + _SIMILARITY_MARGIN * (1 - median), _COPY_COSINE))
+        return min(median + _SIMILARITY_MARGIN * (1 - median), _COPY_COSINE)
 
     def _rank_by_tag(self, ranking: _Ranking, name: str) -> None:
         """People's images, ordered by the model's agreement, then the model's. Never one that rejected `name`."""

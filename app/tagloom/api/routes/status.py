@@ -51,6 +51,7 @@ async def get_state(request: Request, service: ServiceDependency) -> ServiceStat
             versions=[*service.repository.read_history().all_versions],
             training=training,
             sync=service.get_sync_state(),
+            vocabulary=service.vocabulary_importer.status,
             read_only=is_read_only(request),
         )
 
