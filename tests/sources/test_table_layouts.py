@@ -217,3 +217,8 @@ def test_a_stray_cell_is_refused_before_the_workbook_is_opened(read_list, monkey
 def test_a_distant_cell_with_only_a_style_is_no_obstacle(read_list):
     content = make_workbook(lambda book: setattr(book["Sheet"].cell(99_999, 400), "number_format", "0"), Sheet=ROWS)
     assert len(read_list(content, "labels.xlsx").examples) == 3
+
+
+def test_an_upload_beside_the_table_comes_before_others_of_its_name(read_list, tmp_path):
+    (tmp_path / "a.jpg").touch()
+    assert read_list("image,choice\n/data/upload/1/a.jpg,cat\n").examples[0].path == tmp_path / "a.jpg"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tagloom.connectors.examples import SourceListing
 from tagloom.connectors.files.directory import ReadFilter, TagsFrom, read_directory
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.connectors.tables.list_files import read_list_file
 from tagloom.connectors.tables.listing import remove_ignored_examples, remove_invalid_examples
 from tagloom.errors import SourceError, UsageError
 from tagloom.images import escape_path
 from tagloom.images.exclusions import IgnorePatterns
 from tagloom.labels import Label, validate_label
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.metadata.text import validate_encoding
 from tagloom.progress import ProgressCallback, ignore_progress
 

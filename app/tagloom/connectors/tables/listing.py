@@ -103,6 +103,7 @@ def locate_listed_images(listing: SourceListing, list_path: Path) -> None:
 def relocate_by_base_name(listing: SourceListing, root: Path, names: Sequence[str]) -> None:
     """Find under `root` the images whose listed directory is wrong, where the base name leaves no doubt.
 
+    A file in `root` itself comes before others of its name.
     A directory is wrong if it holds none of the images listed in it. Beside others that exist, an image is missing.
     `names` are the examples' file names as listed.
     """
@@ -120,6 +121,7 @@ def relocate_by_base_name(listing: SourceListing, root: Path, names: Sequence[st
     for index in misplaced:
         example = listing.examples[index]
         matches = _match_base_name(normalize_separators(names[index]), files_by_name)
+        matches = [path for path in matches if path.parent == root] or matches
         if len(matches) == 1:
             claims[matches[0]].append(index)
         elif matches:
