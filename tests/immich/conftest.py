@@ -6,7 +6,7 @@ import shutil
 import httpx
 import pytest
 
-from tagloom.integrations.immich import WRITE_PERMISSIONS
+from tagloom.connectors.immich.client import WRITE_PERMISSIONS
 from tagloom.repository import ModelRepository
 from tests.support.immich import ForwardingBackend, ImmichUser, StandInImmich, run_immich
 from tests.support.uploads import make_photo
@@ -17,13 +17,13 @@ REAL_URL = os.environ.get("IMMICH_TEST_URL")
 @pytest.fixture
 def backend(monkeypatch):
     monkeypatch.delenv("TAGLOOM_DATABASE_URL", raising=False)
-    monkeypatch.setattr("tagloom.integrations.immich._RETRY_DELAYS_SECONDS", (0.01,))
+    monkeypatch.setattr("tagloom.connectors.immich.client._RETRY_DELAYS_SECONDS", (0.01,))
     if REAL_URL:
-        monkeypatch.setattr("tagloom.integrations.immich._PAGE_SIZE", 7)
+        monkeypatch.setattr("tagloom.connectors.immich.client._PAGE_SIZE", 7)
         yield (real := ForwardingBackend(REAL_URL, os.environ["IMMICH_TEST_API_KEY"]))
         real.close()
     else:
-        monkeypatch.setattr("tagloom.integrations.immich_tags._POLL_INTERVAL_SECONDS", 0.02)
+        monkeypatch.setattr("tagloom.connectors.immich.target._POLL_INTERVAL_SECONDS", 0.02)
         yield StandInImmich()
 
 

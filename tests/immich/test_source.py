@@ -1,15 +1,14 @@
 """Immich as a source: the connection, and what an import reads."""
 
-import json
 import time
 from datetime import UTC, datetime
 
 import pytest
 
+from tagloom.connectors.immich.client import READ_PERMISSIONS, ImmichError, connect_immich, normalize_immich_url
 from tagloom.errors import SourceError, UsageError
 from tagloom.features import FeatureExtractor
 from tagloom.ingestion.encoding import encode_missing_features
-from tagloom.integrations.immich import READ_PERMISSIONS, ImmichError, connect_immich, normalize_immich_url
 from tagloom.repository import ModelRepository
 from tagloom_training.pipeline import ImportCounts
 from tests.support.immich import StandInImmich, run_immich
@@ -69,7 +68,7 @@ def test_later_import_reads_only_changes(server, user, asset_ids, library):
     server.requests.clear()
     assert import_source(library, server.url) == ImportCounts(unchanged=10)
     assert count_requests(server, "GET assets") == 0
-    assert all("updatedAfter" in json.loads(request.body) for request in server.requests if request.method == "POST")
+    assert all(b"updatedAt" in request.body for request in server.requests if request.method == "POST")
 
     user.add_tags({asset_ids[3]: ["new"]})
     user.request("DELETE", "assets", {"ids": [asset_ids[4]]})
@@ -104,7 +103,7 @@ def test_unlisted_assets_are_kept_until_a_full_listing(stand_in, server, asset_i
     assert import_source(library, server.url) == ImportCounts(unchanged=10)
     assert count_requests(server, "search") == 1
 
-    monkeypatch.setattr("tagloom_training.pipeline.immich._FULL_LISTING_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("tagloom.connectors.immich.source._FULL_LISTING_INTERVAL_SECONDS", 0)
     assert import_source(library, server.url) == ImportCounts(unchanged=9, removed=1)
 
 
@@ -130,7 +129,7 @@ def test_outage_during_import_loses_nothing(server, asset_ids, library, monkeypa
 
 
 def test_timeout_is_retried_and_then_reported(server, user, monkeypatch):
-    monkeypatch.setattr("tagloom.integrations.immich._TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("tagloom.connectors.immich.client._TIMEOUT_SECONDS", 0.1)
     server.intercept = lambda request: time.sleep(0.3)
     with pytest.raises(ImmichError, match=r"timeout after 0\.1 seconds"), connect_immich(server.url, READ_PERMISSIONS):
         pass

@@ -189,7 +189,7 @@ def test_read_only_library_is_reported_and_causes_no_rejections(stand_in, server
 def test_busy_job_queue_is_reported_and_confirmed_later(stand_in, user, asset_ids, run, monkeypatch, capsys):
     stand_in.is_queue_paused = True
     with monkeypatch.context() as patch:
-        patch.setattr("tagloom.integrations.immich_tags._JOB_TIMEOUT_SECONDS", 0.1)
+        patch.setattr("tagloom.connectors.immich.target._JOB_TIMEOUT_SECONDS", 0.1)
         assert run("write") == 0
     assert "has not yet saved the changes to 10 photos" in capsys.readouterr().err
     stand_in.is_queue_paused = False

@@ -102,7 +102,7 @@ def old(tmp_path, database_url):
 
 
 def is_excluded(library, id, jpeg):
-    return not library.sources.exclude_deleted([ImageRecord(id, library.identify(jpeg), source=1)])
+    return bool(library.sources.find_deleted_ids([ImageRecord(id, library.identify(jpeg), source=1)]))
 
 
 def test_all_stored_data_survives_and_pgvector_becomes_unnecessary(old):

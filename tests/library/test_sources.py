@@ -64,7 +64,7 @@ def test_upload_takes_precedence_over_a_source_even_after_its_deletion(library):
     library.sources.prune_images(["a"])
     assert get_tags(library) == {"a": ["upload"]}
     library.delete_image("a")
-    assert library.sources.exclude_deleted([from_source]) == []
+    assert library.sources.find_deleted_ids([from_source]) == {"a"}
 
 
 def test_sources_are_listed_moved_and_removed(library):
@@ -74,7 +74,7 @@ def test_sources_are_listed_moved_and_removed(library):
     store_records(library, make_record("d", "y", source=second))
     library.add_feedback("a", ["mine"], [])
     library.delete_image("c")
-    sources.save_state(first, {"error": "unmounted"})
+    sources.update_state(first, {"error": "unmounted"})
     assert sources.save_source("/moved", {"prefix": "/first"}, first) == first
     assert list(sources.get_sources().values()) == [
         (first, "/moved", {"prefix": "/first"}, {"error": "unmounted"}, 2, 1),
@@ -93,10 +93,10 @@ def test_sources_are_listed_moved_and_removed(library):
 def test_idle_import_writes_nothing(library):
     number = library.sources.save_source("/photos", {"include": []}, None)
     store_records(library, make_record("a", source=number))
-    library.sources.save_state(number, {"error": None})
+    library.sources.update_state(number, {"error": None})
     revision = library.get_revision()
     library.sources.save_source("/photos", {"include": []}, number)
-    library.sources.save_state(number, {"error": None})
+    library.sources.update_state(number, {"error": None})
     library.sources.store_images([], [])
     library.sources.prune_images([])
     library.resolve_legacy_photos()
@@ -117,6 +117,6 @@ def test_photo_tool_rejection_yields_to_feedback_and_can_be_withdrawn(library):
 def test_identify_trusts_the_stored_fingerprint_only_while_the_file_is_unchanged(library, directory):
     (path := directory / "a.jpg").write_bytes(make_photo(1))
     store_records(library, record := replace(make_record("a", source=1), path=path, stamp=get_file_stamp(path)))
-    assert library.identify(path) == record.fingerprint
+    assert library.identify(path).identity == record.fingerprint.identity
     path.write_bytes(make_photo(2))
     assert library.identify(path) == compute_fingerprint(make_photo(2))

@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from tagloom.errors import UsageError
 from tagloom.ingestion.sync_state import read_sync_state
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.policy import WriteOptions
+from tagloom.writing.policy import WriteOptions
 from tagloom_training.commands.sync import parse_interval
 from tagloom_training.pipeline.sync import SyncOptions, SyncPass
 from tests.support.importing import import_source
@@ -24,7 +25,7 @@ WRITE = WriteOptions()
 
 @pytest.fixture(autouse=True)
 def _skip_settling(monkeypatch):
-    monkeypatch.setattr("tagloom_training.pipeline.scanning._SETTLE_SECONDS", 0)
+    monkeypatch.setattr("tagloom.connectors.files.source._SETTLE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -145,9 +146,9 @@ from tagloom.cli import main
 from tagloom.library.sources import SourceStore
 from tagloom.library.provenance import ProvenanceStore
 from tagloom.repository.version_store import LocalVersionStore
-from tagloom_training.pipeline import scanning
+from tagloom.connectors.files import source
 
-scanning._SETTLE_SECONDS = 0
+source._SETTLE_SECONDS = 0
 owner, name = eval(sys.argv[1]), sys.argv[2]
 method = getattr(owner, name)
 
@@ -214,3 +215,46 @@ def test_invalid_interval_is_refused(text):
 
 def test_write_options_need_write(repository):
     assert run_command("sync", "--model", repository.path, "--min-precision", "0.9") == 2
+
+
+def test_deleted_label_is_taken_back_and_returns_when_the_edit_is_undone(repository, photos):
+    for _ in range(2):
+        run_pass(repository, write=WRITE)
+    ground = (photos / "0.txt").read_text().split(",")[0]
+
+    def count_sidecars():
+        return sum(f">{ground}<".encode() in text for text in read_sidecars(photos).values())
+
+    written_count = count_sidecars()
+    edit = repository.library.delete_label(ground)
+    run_pass(repository, write=WRITE)
+    assert count_sidecars() == 0 < written_count
+    repository.library.undo_edit(edit.id)
+    run_pass(repository, write=WRITE)
+    assert count_sidecars() == written_count
+
+
+@pytest.mark.parametrize("names", [["other/inner", "other"], ["other", "other/inner"]])
+def test_nested_sources_become_one(repository, tmp_path, names):
+    save_photo(tmp_path / "other" / "b.jpg", 31)
+    save_photo(tmp_path / "other" / "inner" / "a.jpg", 30)
+    for _ in range(2):
+        assert run_pass(repository, sources=[str(tmp_path / name) for name in names], write=WRITE).state == "ok"
+    assert [source.image_count for source in repository.library.sources.get_sources().values()] == [120, 20, 2]
+    assert len(list((tmp_path / "other").rglob("*.xmp"))) == 2
+
+
+def test_failed_pass_is_retried_soon(repository, photos, tmp_path, monkeypatch):
+    unmounted, delays = photos.rename(tmp_path / "unmounted"), []
+
+    def record_delay(seconds):
+        delays.append(seconds)
+        if len(delays) == 3:
+            unmounted.rename(photos)
+        if len(delays) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("tagloom_training.commands.sync.time", SimpleNamespace(sleep=record_delay, strftime=str))
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
+    run_command("sync", photos, "--model", repository.path, "--every=15m", "--min-changes", NO_REFIT)
+    assert delays == [5, 10, 20, 900]

@@ -85,15 +85,18 @@ def test_untrained_directory_keeps_the_encoder_of_its_uploads(repository, librar
     assert Trainer(repository, {}, print).settings.blocks == ("color", "edge", encoder.name)
 
 
-@pytest.mark.parametrize(("stored", "expected"), [(True, "concepts"), (False, "none"), ("auto", "auto")])
-def test_stored_starter_setting_keeps_its_meaning(library, stored, expected):
-    library.write_setting("training", {"blocks": ["color"], "seed": 3, "starter": stored, "references": {}})
-    assert ModelSettings.read(library) == ModelSettings(blocks=("color",), seed=3, starter=expected)
+def test_stored_settings_keep_their_keys(library):
+    stored = {"blocks": ["color"], "seed": 3, "starter": "concepts", "references": {"a": [1.0]}}
+    library.write_setting("training", stored)
+    settings = ModelSettings.read(library)
+    assert (settings.reference_vectors, settings.to_stored()) == ({"a": [1.0]}, stored)
 
 
-@pytest.mark.parametrize(("extra", "message"), [({}, "'seed' is missing"), ({"seed": 0, "a": 1}, "'a' is unknown")])
+@pytest.mark.parametrize(
+    ("extra", "message"), [({}, "'blocks' is invalid"), ({"blocks": [], "a": 1}, "'a' is invalid")]
+)
 def test_missing_or_unknown_stored_key_is_an_error(library, extra, message):
-    library.write_setting("training", {"blocks": ["color"], "starter": "auto", "references": {}} | extra)
+    library.write_setting("training", {"starter": "auto", "references": {}} | extra)
     with pytest.raises(ModelError, match=message):
         ModelSettings.read(library)
 

@@ -76,7 +76,7 @@ class StandInImmich:
         self.user_id = str(uuid.uuid4())
         self.admin_key = secrets.token_urlsafe()
         self.assets: dict[str, _Asset] = {}
-        self.read_only_library_id = str(uuid.uuid4())
+        self.is_library_read_only = False
         self.external_library_id = str(uuid.uuid4())
         self.version = {"major": 4, "minor": 0, "patch": 1}
         self.job_delay_seconds = _JOB_DELAY_SECONDS
@@ -180,7 +180,7 @@ class StandInImmich:
             if asset.job_time and asset.job_time <= (now or time.monotonic()) and not self.is_queue_paused:
                 asset.tag_ids = [id for id in asset.sidecar_tag_ids if id in self.tags]
                 asset.job_time, asset.updated_at = None, datetime.now(UTC)
-                if asset.path and asset.path.exists():
+                if asset.path and asset.path.exists() and not self.is_library_read_only:
                     asset.sidecar = asset.sidecar or Path(f"{asset.path}.xmp")
                     write_tags_list(asset.sidecar, [self.tags[id] for id in asset.tag_ids])
                     self._extract_metadata(asset)
@@ -214,26 +214,11 @@ class StandInImmich:
         return {"secret": key}
 
     def _search_assets(self, query: dict[str, Any]) -> dict[str, Any]:
-        if "filter" in query:
-            assets = [
-                self._format_asset(asset, with_tags=False)
-                for asset in self.assets.values()
-                if self._matches_filter(asset, query["filter"])
-            ]
-            end = int(query.get("cursor", 0)) + _PAGE_SIZE
-            return {
-                "assets": {
-                    "items": assets[end - _PAGE_SIZE : end],
-                    "nextCursor": str(end) if end < len(assets) else None,
-                }
-            }
-        after = datetime.fromisoformat(query.get("updatedAfter", "1970-01-01T00:00:00Z"))
-        assets = [asset for asset in self.assets.values() if asset.updated_at >= after]
-        assets = [asset for asset in assets if query.get("withDeleted") or not asset.is_trashed]
-        end = query["page"] * _PAGE_SIZE
+        assert query.keys() <= {"filter", "orderBy", "cursor", "size", "withExif"}, "any other field is deprecated"
+        assets = [asset for asset in self.assets.values() if self._matches_filter(asset, query["filter"])]
+        end = int(query.get("cursor", 0)) + _PAGE_SIZE
         items = [self._format_asset(asset, with_tags=False) for asset in assets[end - _PAGE_SIZE : end]]
-        next_page = str(query["page"] + 1) if end < len(assets) else None
-        return {"assets": {"total": len(items), "items": items, "nextPage": next_page}}
+        return {"assets": {"items": items, "nextCursor": str(end) if end < len(assets) else None}}
 
     def _matches_filter(self, asset: _Asset, conditions: dict[str, Any]) -> bool:
         def is_in_branch(tag_id: str) -> bool:
@@ -285,7 +270,7 @@ class StandInImmich:
             asset.tag_ids = [id for id in dict.fromkeys(asset.tag_ids + added_ids) if id not in removed_ids]
             if self.changes_to_lose:
                 self.changes_to_lose -= 1
-            elif asset.job_time is None and asset.library_id != self.read_only_library_id:
+            elif asset.job_time is None and not (asset.path and self.is_library_read_only):
                 asset.sidecar_tag_ids = asset.tag_ids
             asset.job_time = time.monotonic() + self.job_delay_seconds
 
@@ -332,6 +317,7 @@ class ForwardingBackend:
         self._http = httpx.Client(base_url=self._url, trust_env=False, timeout=60)
         login = {"email": f"{uuid.uuid4()}@example.com", "password": secrets.token_urlsafe()}
         user = self._http.post("admin/users", json=login | {"name": "tagloom test"}, headers=self._server_admin)
+        self._library_id = ""
         self._user_id = user.raise_for_status().json()["id"]
         with httpx.Client(base_url=self._url, trust_env=False, timeout=60) as session:
             session.post("auth/login", json=login).raise_for_status()
@@ -341,6 +327,32 @@ class ForwardingBackend:
         headers = {name: request.headers[name] for name in ("x-api-key", "content-type") if name in request.headers}
         response = self._http.request(request.method, request.path, content=request.body, headers=headers)
         return response.status_code, response.content
+
+    def scan_library(self, directory: Path) -> dict[Path, str]:
+        """As in the stand-in. The server must see the same file system."""
+        library = {"ownerId": self._user_id, "importPaths": [str(directory)]}
+        self._library_id = self._library_id or self._send_as_admin("POST", "libraries", library)["id"]
+        self._send_as_admin("POST", f"libraries/{self._library_id}/scan")
+        self.finish_jobs()
+        query = {"filter": {"isOffline": {"eq": False}, "libraryId": {"eq": self._library_id}}, "size": 1000}
+        response = self._http.post("search/metadata", json=query, headers={"x-api-key": self.admin_key})
+        return {Path(asset["originalPath"]): asset["id"] for asset in response.json()["assets"]["items"]}
+
+    def refresh_sidecars(self) -> None:
+        for force in (False, True):
+            self._send_as_admin("PUT", "jobs/sidecar", {"command": "start", "force": force})
+            self.finish_jobs()
+
+    def finish_jobs(self) -> None:
+        idle_count = 0
+        while idle_count < 3:
+            time.sleep(0.3)
+            counts = [queue["jobCounts"] for queue in self._send_as_admin("GET", "jobs").values()]
+            idle_count = 0 if any(count["active"] or count["waiting"] for count in counts) else idle_count + 1
+
+    def _send_as_admin(self, method: str, path: str, body: Any = None) -> Any:
+        response = self._http.request(method, path, json=body, headers=self._server_admin).raise_for_status()
+        return response.json() if response.content else None
 
     def close(self) -> None:
         self._http.request("DELETE", f"admin/users/{self._user_id}", json={"force": True}, headers=self._server_admin)

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from tagloom.connectors.registry import create_source
 from tagloom.features import FeatureExtractor
 from tagloom.ingestion.encoding import EncodingPool
+from tagloom.ingestion.importing import ImportCounts, SourceImporter
+from tagloom.ingestion.planning import plan_import
+from tagloom.ingestion.scanning import ImportContext
 from tagloom.library import Library
 from tagloom.progress import MessageCallback, ProgressCallback, ignore_message, ignore_progress
-from tagloom_training.pipeline.importing import ImportCounts, SourceImporter
-from tagloom_training.pipeline.planning import ImportPlanner
-from tagloom_training.pipeline.run import open_source
 
 
 def import_source(
@@ -24,8 +25,10 @@ def import_source(
 ) -> ImportCounts:
     """Import `source` into `library`. `overrides` are fields of `SourceOptions`."""
     library.resolve_legacy_photos(progress)
-    with open_source(source) as location:
-        planner = ImportPlanner(library, library.sources.get_images(), blocks, prune=prune, progress=progress)
-        importer = SourceImporter(library, planner.plan_import(location, overrides), progress, report)
-        importer.store_images(FeatureExtractor(blocks), EncodingPool())
+    with (connector := create_source(source)).connect():
+        context = ImportContext(library, library.sources.get_images(), blocks, prune=prune, progress=progress)
+        importer = SourceImporter(
+            plan_import(context, connector, overrides), FeatureExtractor(blocks), EncodingPool(), report
+        )
+        importer.store_images()
         return importer.finish_import()

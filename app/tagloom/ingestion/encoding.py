@@ -24,10 +24,10 @@ BACKFILL_STAGE = "Encoding the library"
 _IMAGES_PER_WORKER = 32
 
 
-def encode_image(extractor: FeatureExtractor, image: Path | bytes) -> EncodingResult:
-    """Decode `image`, and return its features and thumbnail or the decoding error."""
+def encode_image(extractor: FeatureExtractor, image: Path | bytes, orientation: int | None = None) -> EncodingResult:
+    """Return the features and thumbnail of `image`, or the decoding error. `orientation` is as in `decode_image`."""
     try:
-        pixels = decode_image(image)
+        pixels = decode_image(image, orientation=orientation)
     except (ImageError, TooLargeError) as error:
         return type(error)(str(error))  # A copy: the traceback of the original references the image's data.
     return extractor.extract(pixels), make_thumbnail(pixels)

@@ -60,6 +60,7 @@ def prepare_upload(
         validate_id(id or compute_content_hash(image)[:_HASH_DIGITS_IN_ID]),
         list(map(validate_label, labels)),
     )
+    library.check_labels(all_labels)
     fingerprint, encoding = library.identify(image), None
     if not library.get_stored_fingerprints([fingerprint], keys):
         pixels = tagger.decode_image(image)

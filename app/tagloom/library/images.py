@@ -3,17 +3,19 @@
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
+from tagloom.images import Fingerprint
 from tagloom.labels import Label, escape_unstorable, fold_text
 from tagloom.library.changes import log_changes, log_input_changes
-from tagloom.library.contents import erase_unused_contents, find_contents, store_encodings
+from tagloom.library.contents import erase_unused_contents, find_contents, read_thumbnails, store_encodings
 from tagloom.library.database import delete_rows, get_next_number, insert_rows, is_in, read_mapping
+from tagloom.library.edits import replay_feedback
 from tagloom.library.label_rules import LabelMapping, read_rules
 from tagloom.library.legacy import link_equal_thumbnails
 from tagloom.library.queries import get_capture_metadata
@@ -22,12 +24,14 @@ from tagloom.library.schema import (
     LabelState,
     changes,
     contents,
+    feedback_events,
     images,
     legacy_hashes,
     photos,
     source_labels,
     tombstones,
 )
+from tagloom.library.signatures import compute_signature, matches_signature
 from tagloom.library.vocabulary import (
     SpellingIndex,
     assign_spellings,
@@ -42,7 +46,7 @@ def store_images(
     records: Sequence[ImageRecord],
     encodings: Sequence[EncodedImage],
     vocabulary_revision: int = 0,
-) -> tuple[set[str], set[int]]:
+) -> tuple[dict[str, bool], set[int]]:
     """Store images, replacing those with equal ids. A record without stored content or a thumbnail is skipped.
 
     Args:
@@ -52,7 +56,8 @@ def store_images(
         vocabulary_revision: The revision at which the records' labels are interpreted.
 
     Returns:
-        The ids stored, and the contents of the replaced images, which may now be unused.
+        For each id stored, whether it inherited the feedback of an earlier version of its picture; and the contents of
+        the replaced images, which may now be unused.
     """
     fingerprints = {record.fingerprint for record in records}
     link_equal_thumbnails(connection, encodings)
@@ -78,12 +83,14 @@ def store_images(
         if not old or old.row != row or old.digest != columns["digest"]:
             modified[row] = record
 
+    old_thumbnails = read_thumbnails(connection, [image.row for image in replaced_images]) if replaced_images else {}
     remove_images(connection, [image.row for image in replaced_images])
     delete_rows(connection, images.c.id, previous)
     insert_rows(connection, images, new_images)
     log_input_changes(connection, is_in(images.c.row, new_input_rows))
     _replace_source_labels(connection, modified, vocabulary_revision)
-    return set(record_by_id), {image.content for image in replaced_images}
+    resaved_ids = {old.id for old in replaced_images if _inherit_feedback(connection, old, old_thumbnails[old.row])}
+    return {id: id in resaved_ids for id in record_by_id}, {image.content for image in replaced_images}
 
 
 def remove_images(connection: Connection, rows: Sequence[int]) -> None:
@@ -98,13 +105,13 @@ def remove_images(connection: Connection, rows: Sequence[int]) -> None:
 def delete_with_tombstones(connection: Connection, rows: Sequence[int]) -> None:
     """Delete images and erase their pixels, so that no source brings them back under any id."""
     deleted = connection.execute(select(images).where(is_in(images.c.row, rows))).all()
+    thumbnails = read_thumbnails(connection, rows)
     remove_images(connection, rows)
     erase_unused_contents(connection, {image.content for image in deleted})
     query = select(images.c.photo).where(is_in(images.c.photo, {image.photo for image in deleted}))
     remaining_photos = set(connection.scalars(query))
-    insert_rows(
-        connection, tombstones, (_get_tombstone(image, image.photo not in remaining_photos) for image in deleted)
-    )
+    new_rows = (_get_tombstone(image, image.photo not in remaining_photos, thumbnails[image.row]) for image in deleted)
+    insert_rows(connection, tombstones, new_rows)
 
 
 def prepare_uploads(connection: Connection, uploads: Sequence[ImageRecord]) -> list[ImageRecord]:
@@ -117,21 +124,20 @@ def prepare_uploads(connection: Connection, uploads: Sequence[ImageRecord]) -> l
     restored_photos = select(photos.c.number).where(is_in(photos.c.identity, identities))
     connection.execute(delete(tombstones).where(tombstones.c.covers_copies, tombstones.c.photo.in_(restored_photos)))
     query = select(images).where(is_in(images.c.id, [upload.id for upload in uploads]), images.c.source.is_not(None))
-    insert_rows(connection, tombstones, [_get_tombstone(image, False) for image in connection.execute(query)])
+    insert_rows(connection, tombstones, [_get_tombstone(image, False, None) for image in connection.execute(query)])
 
     if not (mapping := LabelMapping(read_rules(connection))):
         return list(uploads)
     names = {label for upload in uploads for label in upload.labels}
     index = SpellingIndex(connection, names)
     current: dict[Label, Label] = {
-        name: name if index.find_spellings(name) else mapping.apply(normalize_label(name)) or name for name in names
+        name: name if name in index else mapping.rename(normalize_label(name)) or name for name in names
     }
     return [replace(upload, labels=tuple(current[label] for label in upload.labels)) for upload in uploads]
 
 
-def exclude_tombstoned(connection: Connection, records: Iterable[ImageRecord]) -> list[ImageRecord]:
-    """Return the records of a source that users have not deleted from the library."""
-    records = list(records)
+def find_tombstoned_ids(connection: Connection, records: Sequence[ImageRecord]) -> set[str]:
+    """Return the ids of those records of a source that users have deleted from the library."""
     identity_unknown = select(legacy_hashes).where(
         legacy_hashes.c.photo == tombstones.c.photo, ~legacy_hashes.c.is_linked
     )
@@ -150,12 +156,27 @@ def exclude_tombstoned(connection: Connection, records: Iterable[ImageRecord]) -
 
     deleted = group_by_identity(tombstones, {record.fingerprint.identity for record in records})
     remaining = group_by_identity(images, deleted)
-    return [
-        record
+    return {
+        record.id
         for record in records
-        if (record.source, record.id) not in excluded_ids
-        and not _is_deleted(record, deleted[record.fingerprint.identity], remaining[record.fingerprint.identity])
-    ]
+        if (record.source, record.id) in excluded_ids
+        or _is_deleted(record, deleted[record.fingerprint.identity], remaining[record.fingerprint.identity])
+    }
+
+
+def find_resaved_deletions(
+    connection: Connection, records: Sequence[ImageRecord], encodings: Mapping[Fingerprint, EncodedImage]
+) -> dict[str, dict[str, Any]]:
+    """Return new identity -> tombstone, for each record that looks like the deleted image that had its id."""
+    record_by_key = {(record.source, record.id): record for record in records if record.fingerprint in encodings}
+    is_stored = select(images.c.id).where(images.c.id == tombstones.c.id).exists()
+    query = select(tombstones).where(is_in(tombstones.c.id, [record.id for record in records]), ~is_stored)
+    return {
+        record.fingerprint.identity: tombstone._asdict()
+        for tombstone in connection.execute(query.where(tombstones.c.signature.is_not(None)))
+        if (record := record_by_key.get((tombstone.source, tombstone.id)))
+        and matches_signature(tombstone.signature, encodings[record.fingerprint].thumbnail, record.capture.taken_at)
+    }
 
 
 def withdraw_source_rejections(connection: Connection, identities: Iterable[str]) -> None:
@@ -167,6 +188,30 @@ def withdraw_source_rejections(connection: Connection, identities: Iterable[str]
         refresh_image_labels(connection, rows)
         log_changes(connection, has_photo)
         connection.execute(update(images).where(has_photo).values(digest="", source_stamp=None))
+
+
+def _inherit_feedback(connection: Connection, old: Any, old_thumbnail: bytes) -> bool:
+    """Copy the feedback on the replaced image `old` to its successor, if that is another version of the picture.
+
+    An upload always is, because its caller chose the id. A file may be an unrelated photo that got the name.
+    """
+    new = connection.execute(select(images).filter_by(id=old.id)).one()
+    signature, thumbnail = (
+        compute_signature(old_thumbnail, old.taken_at),
+        read_thumbnails(connection, [new.row])[new.row],
+    )
+    if new.photo == old.photo or not (new.source is None or matches_signature(signature, thumbnail, new.taken_at)):
+        return False
+    events = connection.execute(
+        select(feedback_events).where(feedback_events.c.photo.in_([old.photo, new.photo]))
+    ).all()
+    existing = {(event.spelling, event.edit) for event in events if event.photo == new.photo}
+    copies = [
+        event._asdict() | {"photo": new.photo} for event in events if (event.spelling, event.edit) not in existing
+    ]
+    insert_rows(connection, feedback_events, copies)
+    replay_feedback(connection, [new.photo], {event["spelling"] for event in copies})
+    return True
 
 
 def _is_deleted(record: ImageRecord, photo_tombstones: Sequence[Any], copies: Sequence[Any]) -> bool:
@@ -186,7 +231,7 @@ def _is_deleted(record: ImageRecord, photo_tombstones: Sequence[Any], copies: Se
         {os.path.basename(row.path) for row in rows if row.path and not os.path.lexists(row.path)}  # noqa: PTH119
         for rows in (photo_tombstones, copies)
     )
-    if not path or not moved_deleted:
+    if not (path and moved_deleted and copies):  # Without a remaining copy, it may be the one that the user kept.
         return False
     name = os.path.basename(path)  # noqa: PTH119
     return not moved_remaining or (name in moved_deleted and name not in moved_remaining)
@@ -225,9 +270,10 @@ def _delete_source_labels(connection: Connection, condition: ColumnElement[bool]
     return differences
 
 
-def _get_tombstone(image: Any, covers_copies: bool) -> dict[str, Any]:
+def _get_tombstone(image: Any, covers_copies: bool, thumbnail: bytes | None) -> dict[str, Any]:
     location = {"id": image.id, "source": image.source, "path": image.path}
-    return location | {"photo": image.photo, "covers_copies": covers_copies}
+    signature = compute_signature(thumbnail, image.taken_at)
+    return location | {"photo": image.photo, "covers_copies": covers_copies, "signature": signature}
 
 
 def _get_columns(record: ImageRecord) -> dict[str, Any]:

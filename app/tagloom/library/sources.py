@@ -1,18 +1,40 @@
 """The stored side of sources: their options, state and images."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+from pydantic import BaseModel, ValidationError
 from sqlalchemy import case, delete, func, select, update
 
-from tagloom.errors import NotFoundError
+from tagloom.errors import ModelError, NotFoundError
 from tagloom.images import Fingerprint
-from tagloom.library.contents import erase_unused_contents, find_unused_contents
+from tagloom.library.changes import read_vocabulary_revision, trim_changes
+from tagloom.library.contents import assign_numbers, erase_unused_contents, find_unused_contents
 from tagloom.library.database import Database, get_next_number, insert_rows, is_in
-from tagloom.library.images import exclude_tombstoned, remove_images, store_images
+from tagloom.library.images import find_resaved_deletions, find_tombstoned_ids, remove_images, store_images
 from tagloom.library.queries import IMAGES_WITH_FINGERPRINTS
 from tagloom.library.records import EncodedImage, ImageRecord
 from tagloom.library.schema import contents, images, photos, sources, tombstones
+
+
+class StoredOptions(BaseModel, frozen=True, extra="forbid", validate_by_name=True, serialize_by_alias=True):
+    """JSON that the library stores. The field names, or their aliases, are part of its format."""
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """Raises `ModelError` if a key is missing or unknown, or a value is invalid."""
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ModelError(f"The library's stored option {first['loc'][0]!r} is invalid: {first['msg']}.") from error
+
+    def to_stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def apply_overrides(self, overrides: Mapping[str, object]) -> Self:
+        """Return a copy with those of `overrides`, by field name, that are not None."""
+        return self.model_validate(dict(self) | {name: value for name, value in overrides.items() if value is not None})
 
 
 class StoredSource(NamedTuple):
@@ -64,6 +86,11 @@ class SourceStore:
                 for id, identity, rendering, *values in connection.execute(query)
             }
 
+    def get_vocabulary_revision(self) -> int:
+        """Return a number that increases with every edit of the vocabulary, and with its undoing."""
+        with self._database.connect() as connection:
+            return read_vocabulary_revision(connection)
+
     def save_source(self, name: str, options: dict[str, Any], number: int | None) -> int:
         """Create a source, or set the name and options of source `number`. Return its number."""
         if number is not None:
@@ -74,9 +101,12 @@ class SourceStore:
             insert_rows(connection, sources, [{"number": number, "name": name, "options": options, "state": {}}])
         return number
 
-    def save_state(self, number: int, state: dict[str, Any]) -> None:
-        """Set the JSON state of source `number`."""
-        self._update_source(number, state=state)
+    def update_state(self, number: int, values: Mapping[str, Any]) -> None:
+        """Set these keys of the JSON state of source `number`, if it still exists."""
+        with self._database.connect() as connection:
+            state = connection.scalar(select(sources.c.state).filter_by(number=number))
+        if state is not None:
+            self._update_source(number, state={**state, **values})
 
     def remove_source(self, number: int) -> int:
         """Remove a source and its images, and return their count. Feedback, deletions and provenance stay."""
@@ -91,23 +121,38 @@ class SourceStore:
         self._database.purge_deleted_data()
         return len(rows)
 
-    def exclude_deleted(self, records: Iterable[ImageRecord]) -> list[ImageRecord]:
-        """Return the records that users have not deleted from the library."""
+    def find_deleted_ids(self, records: Sequence[ImageRecord]) -> set[str]:
+        """Return the ids of the records that users have deleted from the library."""
         with self._database.read() as connection:
-            return exclude_tombstoned(connection, records)
+            return find_tombstoned_ids(connection, records)
 
-    def store_images(self, records: Sequence[ImageRecord], encodings: Sequence[EncodedImage]) -> None:
+    def extend_deletions(self, records: Sequence[ImageRecord], encodings: Mapping[Fingerprint, EncodedImage]) -> bool:
+        """Mark as deleted each record that is a deleted picture saved again in place. Return whether there is any."""
+        with self._database.read() as connection:
+            rows = find_resaved_deletions(connection, records, encodings)
+        if rows:
+            with self._database.write() as connection:
+                numbers = assign_numbers(connection, photos.c.identity, rows)
+                insert_rows(connection, tombstones, (row | {"photo": numbers[key]} for key, row in rows.items()))
+        return bool(rows)
+
+    def store_images(self, records: Sequence[ImageRecord], encodings: Sequence[EncodedImage]) -> list[ImageRecord]:
         """Store a batch of a source's images in one transaction, except deleted ones and ids of uploads.
 
         Contents that lose their last image stay until `prune_images`, since the photo may appear under another id.
+        Returns the records that are a stored picture saved again, and so took over its feedback.
         """
         if not records and not encodings:
-            return
+            return []
         with self._database.write() as connection:
             query = select(images.c.id).where(is_in(images.c.id, [record.id for record in records]))
-            upload_ids = set(connection.scalars(query.filter_by(source=None)))
-            allowed = exclude_tombstoned(connection, (record for record in records if record.id not in upload_ids))
-            store_images(connection, allowed, encodings)
+            excluded_ids = {
+                *connection.scalars(query.filter_by(source=None)),
+                *find_tombstoned_ids(connection, records),
+            }
+            allowed = [record for record in records if record.id not in excluded_ids]
+            is_resaved, _ = store_images(connection, allowed, encodings)
+        return [record for record in allowed if is_resaved.get(record.id)]
 
     def prune_images(self, removed_ids: Iterable[str]) -> None:
         """Remove the images with `removed_ids`, except uploads, and erase all unused contents."""
@@ -118,6 +163,7 @@ class SourceStore:
         with self._database.write() as connection:
             remove_images(connection, connection.scalars(query).all())
             erase_unused_contents(connection)
+            trim_changes(connection)
         self._database.purge_deleted_data()
 
     def _update_source(self, number: int, **values: Any) -> None:

@@ -22,8 +22,8 @@ def sources(
     json: JsonOption = False,
 ) -> None:
     """List the sources of a model directory with their options, or remove one."""
+    from tagloom.connectors.registry import create_source
     from tagloom.repository import ModelRepository
-    from tagloom_training.pipeline.planning import get_source_name
 
     with ModelRepository.open(model) as repository:
         stored = repository.library.sources.get_sources() if repository.has_library else {}
@@ -33,7 +33,7 @@ def sources(
             if not stored:
                 print_warning(f"{repository.path} has no sources. Add one with: tagloom train SOURCE")
             return
-        name = remove if remove in stored else get_source_name(remove)
+        name = remove if remove in stored else create_source(remove).name
         if name not in stored:
             raise NotFoundError(f"{name} is not a source. The sources are: {', '.join(stored) or 'none'}.")
         with repository.version_store.lock_training():
@@ -45,10 +45,11 @@ def sources(
 
 
 def _print_source(source: StoredSource, *, json: bool) -> None:
-    from tagloom_training.pipeline.planning import is_source_missing
-    from tagloom_training.pipeline.settings import SourceOptions
+    from tagloom.connectors.registry import create_source
+    from tagloom.connectors.source import SourceOptions, get_source_location
 
-    options, is_missing = SourceOptions.from_stored(source.options).to_stored(), is_source_missing(source)
+    options = SourceOptions.from_stored(source.options).to_stored()
+    is_missing = create_source(get_source_location(source)).is_missing()
     if json:
         counts = {"image_count": source.image_count, "labeled_count": source.labeled_count}
         print_json({"name": source.name, **counts, "missing": is_missing, "options": options})

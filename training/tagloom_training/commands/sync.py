@@ -3,6 +3,7 @@
 import re
 import signal
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,6 +21,7 @@ from tagloom.cli.write import (
     TopKOption,
 )
 from tagloom.errors import TagloomError, UsageError
+from tagloom_training.commands.train import IgnoreOption, parse_patterns
 
 if TYPE_CHECKING:
     from tagloom.ingestion.sync_state import SyncState
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 _MAX_INTERVAL = timedelta(days=365)
+_FIRST_RETRY_DELAY = timedelta(seconds=5)
+"""The pause after a failed pass, as when a server is still starting. It doubles up to the interval."""
 
 
 def sync(
@@ -52,6 +56,7 @@ def sync(
         int | None,
         typer.Option(metavar="N", min=1, help="Refit when N images have changed. Default: 5%, and at most 200."),
     ] = None,
+    ignore: IgnoreOption = None,
     write: Annotated[bool, typer.Option("--write", help="Write labels to sidecars and to Immich.")] = False,
     tool: ToolOption = None,
     embed: EmbedOption = False,
@@ -62,27 +67,38 @@ def sync(
     exclude: ExcludeOption = None,
 ) -> None:
     """Update the library from every source, refit if enough has changed, and optionally write labels back."""
-    from tagloom.sidecars.policy import WriteOptions
+    from tagloom.connectors.target import TargetOptions
+    from tagloom.writing.policy import WriteOptions
     from tagloom_training.pipeline.sync import SyncOptions
 
     write_options = WriteOptions(min_precision, min_score, top_k, tuple(include or ()), tuple(exclude or ()))
     if not write and (tool or embed or write_options != WriteOptions()):
         raise UsageError("The options that choose and write labels need --write.")
     interval = None if every is None else parse_interval(every)
-    options = SyncOptions(sources or (), write_options if write else None, tool, embed, min_changes, interval)
+    options = SyncOptions(
+        sources or (),
+        parse_patterns(ignore),
+        write_options if write else None,
+        TargetOptions(tool, embed),
+        min_changes,
+        interval,
+    )
     if interval is None:
         raise typer.Exit(0 if _run_pass(model, options).state == "ok" else 1)
 
     # As a container's first process, Python would ignore the signal that `docker stop` sends.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    delay = None
     while True:
+        retry_delay = min(2 * delay if delay else _FIRST_RETRY_DELAY, interval)
         try:
-            _run_pass(model, options)
+            delay = None if _run_pass(model, replace(options, retry_delay=retry_delay)).state == "ok" else retry_delay
         except UsageError:
             raise
         except (TagloomError, OSError) as error:
             print_warning(f"error: {error}")
-        time.sleep(interval.total_seconds())
+            delay = retry_delay
+        time.sleep((delay or interval).total_seconds())
 
 
 def parse_interval(text: str) -> timedelta:

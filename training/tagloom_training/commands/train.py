@@ -11,13 +11,23 @@ _PATTERN_HELP = (
     'A label, a branch such as "People|Family", or a pattern such as "20??". Repeatable; "" clears the list.'
 )
 
+IgnoreOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore",
+        metavar="PATTERN",
+        help='Leave out these paths of the source, as in .gitignore. Stored with it. Repeatable; "" clears the list.',
+    ),
+]
+
 
 def train(
     source: Annotated[
         str | None,
         typer.Argument(
             metavar="SOURCE",
-            help="A directory of photos, a table, a COCO file or immich+https://HOST. Without it: the library.",
+            help="A directory of photos, a table, an annotation file, immich+https://HOST or s3://BUCKET/PREFIX. "
+            "Without it: the library.",
         ),
     ] = None,
     out: Annotated[
@@ -47,6 +57,7 @@ def train(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="LABEL", help="Leave these out, as in --include.")
     ] = None,
+    ignore: IgnoreOption = None,
     prefix: Annotated[str | None, typer.Option(metavar="TEXT", help="Put this before each id of the source.")] = None,
     encoding: Annotated[
         str | None,
@@ -91,8 +102,9 @@ def train(
             seed=seed,
             starter=starter,
             tags_from=tags_from,
-            include=_parse_patterns(include),
-            exclude=_parse_patterns(exclude),
+            include=parse_patterns(include),
+            exclude=parse_patterns(exclude),
+            ignore=parse_patterns(ignore),
             prefix=prefix,
             encoding=encoding,
             prune=prune,
@@ -126,6 +138,6 @@ def train(
         print_warning(line)
 
 
-def _parse_patterns(patterns: list[str] | None) -> list[str] | None:
+def parse_patterns(patterns: list[str] | None) -> list[str] | None:
     """Return None if the option is absent. A blank pattern is dropped, so that `""` gives an empty list."""
     return [pattern for pattern in patterns if pattern.strip()] if patterns else None

@@ -12,6 +12,7 @@ from distributed import Client, KilledWorker
 from tagloom.errors import ImageError, TagloomError, TooLargeError
 from tagloom.features import FeatureExtractor
 from tagloom.images import read_image_bytes
+from tagloom.images.sidecar_fields import find_sidecar_orientation
 from tagloom.ingestion.encoding import EncodingPool, EncodingResult, encode_image
 from tagloom_training.fitting import use_executor
 
@@ -38,10 +39,11 @@ class ClusterEncodingPool(EncodingPool):
         for index, image in enumerate(images):
             try:
                 content = read_image_bytes(image) if isinstance(image, Path) else image
+                orientation = find_sidecar_orientation(image) if isinstance(image, Path) else None
             except (ImageError, TooLargeError) as error:
                 results[index] = error
             else:
-                futures[index] = self._executor.submit(partial(encode_image, extractor, content))
+                futures[index] = self._executor.submit(partial(encode_image, extractor, content, orientation))
         results |= {index: future.result() for index, future in futures.items()}
         return [results[index] for index in range(len(images))]
 

@@ -2,33 +2,33 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from tagloom.connectors.files.directory import TagsFrom
+from tagloom.connectors.registry import create_source
 from tagloom.encoders import FAST_ENCODER, get_encoder
-from tagloom.errors import ModelError, SourceError, TagloomError, UsageError
+from tagloom.errors import ModelError, SourceError, UsageError
 from tagloom.features import FeatureExtractor, parse_blocks
-from tagloom.images import DiscoveryReport, escape_path
+from tagloom.images import DiscoveryReport
 from tagloom.ingestion.encoding import EncodingPool, encode_missing_features
-from tagloom.integrations.immich import READ_PERMISSIONS, ImmichClient, connect_immich, is_immich_url
+from tagloom.ingestion.importing import ImportCounts, SourceImporter
+from tagloom.ingestion.planning import plan_import
+from tagloom.ingestion.scanning import ImportContext
+from tagloom.library import Library
 from tagloom.metadata.text import validate_encoding
 from tagloom.model import Model
 from tagloom.progress import MessageCallback, ProgressCallback, ignore_message, ignore_progress
 from tagloom.repository import ModelRepository
 from tagloom.repository.state import generate_version_name
-from tagloom_training.pipeline.importing import ImportCounts, SourceImporter
-from tagloom_training.pipeline.planning import ImportPlanner
 from tagloom_training.pipeline.settings import FitRecord, ModelSettings
-from tagloom_training.pipeline.status import TimeEstimator, record_status
+from tagloom_training.pipeline.status import TimeEstimator, WorseModelError, record_status
 
 IDLE_MESSAGE = "Nothing has changed since the current version was trained."
 
-
-class WorseModelError(TagloomError):
-    """The new version is clearly worse than the current one, which stays."""
+_MAX_LISTED_LABELS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +157,7 @@ def train(
     tags_from: TagsFrom | None = None,
     include: Sequence[str] | None = None,
     exclude: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
     prefix: str | None = None,
     encoding: str | None = None,
     prune: bool = False,
@@ -172,10 +173,11 @@ def train(
     """Update the library from `source`, then fit a version and make it current, unless nothing has changed.
 
     Args:
-        source: A directory, a table, a COCO file or `immich+https://HOST`. None refits from the library.
+        source: A directory, a table, an annotation file, `immich+https://HOST` or `s3://BUCKET/PREFIX`.
+            None refits from the library.
         out: The model directory. By default `TAGLOOM_MODEL`, else the one in the user's data directory.
         features, seed, starter: The options of `tagloom train` that the model directory stores; None keeps one.
-        tags_from, include, exclude, prefix, encoding: Likewise, those that are stored for each source.
+        tags_from, include, exclude, ignore, prefix, encoding: Likewise, those that are stored for each source.
         prune: Let the source lose more than a tenth of its images, or most of its labels.
         force: Publish a version even if nothing has changed, or if it is clearly worse.
         retune: Choose the hyperparameters again.
@@ -191,15 +193,17 @@ def train(
         "seed": seed,
         "starter": None if starter is None else "all" if starter else "none",
     }
-    source_overrides = {"tags_from": tags_from, "include": include, "exclude": exclude, "prefix": prefix}
-    source_overrides["encoding"] = encoding and validate_encoding(encoding)
+    source_overrides = {"tags_from": tags_from, "include": include, "exclude": exclude, "ignore": ignore}
+    source_overrides |= {"prefix": prefix, "encoding": encoding and validate_encoding(encoding)}
     if source is None and (prune or any(value is not None for value in source_overrides.values())):
         raise UsageError(
-            "--tags-from, --include, --exclude, --prefix, --encoding and --prune say how to read a source: name one."
+            "--tags-from, --include, --exclude, --ignore, --prefix, --encoding and --prune say how to read a source: "
+            "name one."
         )
 
+    connector = None if source is None else create_source(source)
     with (
-        nullcontext() if source is None else open_source(source) as location,
+        connector.connect() if connector else nullcontext(),
         ModelRepository.open(out, database_url=database_url, create=source is not None) as repository,
         repository.version_store.lock_training(),
         record_status(repository, progress) as status,
@@ -208,42 +212,37 @@ def train(
         library, trainer = repository.library, Trainer(repository, model_overrides, report)
         progress = trainer.estimate_time(status, notify)
         library.resolve_legacy_photos(progress)
-        tally, skipped = None, DiscoveryReport()
-        if location is None:
+        counts, skipped = None, DiscoveryReport()
+        if connector is None:
             if not library.count_images():
                 raise SourceError(f"The library of {repository.path} is empty. Name a source, or add images first.")
             extractor = trainer.create_extractor(progress)
         else:
-            planner = ImportPlanner(
+            context = ImportContext(
                 library, library.sources.get_images(), trainer.settings.blocks, prune=prune, progress=progress
             )
-            importer = SourceImporter(library, planner.plan_import(location, source_overrides), progress, report)
+            plan = plan_import(context, connector, source_overrides)
             extractor = trainer.create_extractor(progress)
-            importer.store_images(extractor, pool)
-            tally, skipped = importer.finish_import(), importer.plan.scan.skipped
-            del planner, importer  # They list every image, and the fit needs the memory.
+            importer = SourceImporter(plan, extractor, pool, report)
+            importer.store_images()
+            counts, skipped = importer.finish_import(), plan.scan.listing.skipped
+            del context, plan, importer  # They list every image, and the fit needs the memory.
+            report_other_labels(library, report)
         backfilled_count = encode_missing_features(library, extractor, pool=pool, progress=progress)
 
         if trainer.current_model and not (force or retune) and trainer.is_up_to_date():
             status.final_message = IDLE_MESSAGE
-            return TrainingResult(trainer.current_model, False, repository.path, tally, skipped, backfilled_count)
+            return TrainingResult(trainer.current_model, False, repository.path, counts, skipped, backfilled_count)
         model = trainer.fit_version(extractor, force=force, retune=retune, activate=activate, progress=progress)
         status.final_version = model.version
-        return TrainingResult(model, True, repository.path, tally, skipped, backfilled_count)
+        return TrainingResult(model, True, repository.path, counts, skipped, backfilled_count)
 
 
-@contextmanager
-def open_source(
-    source: str | os.PathLike[str], permissions: Iterable[str] = READ_PERMISSIONS
-) -> Iterator[Path | ImmichClient]:
-    """Yield the path of a local source, or a client whose key has `permissions` for an Immich server."""
-    if is_immich_url(source):
-        with connect_immich(str(source), permissions) as client:
-            yield client
-    elif Path(source).exists():
-        yield Path(source)
-    else:
-        raise SourceError(f"{escape_path(Path(source))} does not exist.")
+def report_other_labels(library: Library, report: MessageCallback) -> None:
+    """Name the labels of the library that a closed vocabulary lacks."""
+    if library.get_terms().is_closed and (labels := library.get_other_labels()):
+        names = ", ".join(label.name for label in labels[:_MAX_LISTED_LABELS])
+        report(f"{len(labels):,} labels are outside the closed vocabulary. They are kept, but never predicted: {names}")
 
 
 def _create_pool(scheduler: str | None) -> AbstractContextManager[EncodingPool]:

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 
 from tagloom.errors import StorageError, TagloomError
 from tagloom.ingestion.encoding import BACKFILL_STAGE
+from tagloom.ingestion.importing import ENCODING_STAGE
 from tagloom.labels import escape_unstorable
 from tagloom.progress import MessageCallback, ProgressCallback
 from tagloom.repository import ModelRepository, TrainingStatus
-from tagloom_training.pipeline.importing import ENCODING_STAGE
 
 _WRITE_INTERVAL_SECONDS = 0.5
 _LONG_RUN_SECONDS = 20 * 60
+
+
+class WorseModelError(TagloomError):
+    """The new version is clearly worse than the current one, which stays."""
 
 
 class StatusRecorder:
@@ -48,7 +52,10 @@ def record_status(repository: ModelRepository, progress: ProgressCallback) -> It
         yield recorder
     except Exception as error:
         message = str(error) if isinstance(error, TagloomError | OSError) else repr(error)
-        recorder.write_status(TrainingStatus(state="failed", message=escape_unstorable(message)))
+        status = TrainingStatus(
+            state="failed", message=escape_unstorable(message), is_regression=isinstance(error, WorseModelError)
+        )
+        recorder.write_status(status)
         raise
     version = recorder.final_version or repository.get_current_version()
     recorder.write_status(TrainingStatus(state="done", version=version, message=recorder.final_message))

@@ -5,68 +5,75 @@ Each step stores its progress in the library, so the next pass finishes the work
 
 import hashlib
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from pathlib import Path
+
+from pydantic import BaseModel
 
 from tagloom.annotation.tagger import Tagger
-from tagloom.errors import SourceError, TagloomError
+from tagloom.connectors.registry import create_source
+from tagloom.connectors.source import Source, get_source_location
+from tagloom.connectors.target import TargetOptions
+from tagloom.errors import SourceError, TagloomError, UsageError
 from tagloom.features import FeatureExtractor
-from tagloom.images import find_photos
 from tagloom.ingestion.encoding import EncodingPool, encode_missing_features
+from tagloom.ingestion.importing import SourceImporter
+from tagloom.ingestion.planning import plan_import
+from tagloom.ingestion.scanning import ImportContext, SourceScan
 from tagloom.ingestion.sync_state import SourceSyncState, SyncState, read_sync_state, write_sync_state
-from tagloom.integrations.immich import (
-    READ_PERMISSIONS,
-    WRITE_PERMISSIONS,
-    ImmichClient,
-    is_immich_url,
-)
-from tagloom.integrations.immich_tags import ImmichReport, ImmichTagWriter
 from tagloom.labels import escape_unstorable
-from tagloom.library import StoredImage, StoredSource
+from tagloom.library import StoredImage
 from tagloom.progress import MessageCallback, ProgressCallback, ignore_message, ignore_progress
 from tagloom.repository import ModelRepository
-from tagloom.sidecars.policy import WriteOptions, WritePolicy
-from tagloom.sidecars.report import RunReport
-from tagloom.sidecars.runs import write_photos
-from tagloom.sidecars.tools import Tool
-from tagloom_training.pipeline.importing import SourceImporter
-from tagloom_training.pipeline.planning import ImportPlanner, get_source_name, get_source_path
-from tagloom_training.pipeline.run import Trainer, WorseModelError, open_source
-from tagloom_training.pipeline.settings import FitRecord, SourceOptions
-from tagloom_training.pipeline.status import record_status
+from tagloom.writing.policy import WriteOptions, WritePolicy
+from tagloom.writing.report import RunReport
+from tagloom.writing.runner import write_labels
+from tagloom_training.pipeline.run import Trainer, report_other_labels
+from tagloom_training.pipeline.settings import FitRecord
+from tagloom_training.pipeline.status import WorseModelError, record_status
 
 _REFIT_SHARE = 0.05
 _MAX_REFIT_COUNT = 200
 """A refit is due when this share of the library, or this many images, have changed."""
 _DAY_SECONDS = 24 * 60 * 60
-"""Fewer changes wait for a refit at most this long. An asset whose tags Immich dropped is retried as seldom."""
-_WRITTEN_STATE_KEY = "written"
+"""Fewer changes wait for a refit at most this long. A write that keeps failing is retried as seldom."""
+_WRITTEN_STATE_KEY = "last_write"
 
 
 @dataclass(frozen=True, slots=True)
 class SyncOptions:
     sources: Sequence[str] = ()
     """The sources to synchronize, which are added if they are new. Empty for all the stored ones."""
+    ignore: Sequence[str] | None = None
+    """The patterns to store with the sources. None keeps theirs."""
     write: WriteOptions | None = None
     """None to write no labels."""
-    tool: Tool | None = None
-    embed: bool = False
+    target: TargetOptions = field(default_factory=TargetOptions)
     min_changes: int | None = None
     """The number of changed images that makes a refit due. By default 5% of the library, and at most 200."""
     interval: timedelta | None = None
-    """The pause before the next pass, which is only recorded."""
+    retry_delay: timedelta | None = None
+    """The pauses before the next pass if this one succeeds and if it fails. They are only recorded."""
+
+
+class _LastWrite(BaseModel):
+    """Lets a pass skip the photos that cannot have changed. The field names are the stored format."""
+
+    key: str = ""
+    """A checksum of the model's version, the vocabulary's revision and the options."""
+    revision: int = 0
+    error: str | None = None
+    failed_since: float = 0
+    retry_at: float = 0
 
 
 @dataclass
 class _SourceRun:
-    name: str
-    location: Path | ImmichClient | None = None
+    source: Source
     importer: SourceImporter | None = None
     errors: list[str] = field(default_factory=list)
 
@@ -97,6 +104,11 @@ class SyncPass:
         repository = self._repository
         if not (self._options.sources or repository.has_library):
             raise SourceError(f"{repository.path} has no sources. Name one, or add it with: tagloom train SOURCE")
+        stored = repository.library.sources.get_sources()
+        if self._options.ignore is not None and not self._options.sources and len(stored) > 1:
+            raise UsageError("--ignore is stored with a source, and there are several: name one.")
+        sources = map(create_source, self._options.sources or map(get_source_location, stored.values()))
+        self._runs = [_SourceRun(source) for source in {source.name: source for source in sources}.values()]
         with repository.version_store.lock_training(), ExitStack() as connections:
             previous = read_sync_state(repository)
             started = previous.model_copy(update={"state": "running", "started_at": datetime.now(UTC)})
@@ -110,7 +122,8 @@ class SyncPass:
                 if self._options.write and repository.get_current_version():
                     for run in self._runs:
                         with self._catch_errors(run.errors):
-                            self._write_labels(run)
+                            if run.importer and (error := self._write_changes(run.importer.scan)):
+                                run.errors.append(error)
             write_sync_state(repository, state := self._create_state(started, errors))
         return state
 
@@ -137,41 +150,32 @@ class SyncPass:
     def _import_sources(self, connections: ExitStack) -> None:
         library = self._repository.library
         library.resolve_legacy_photos(self._progress)
-        sources = library.sources.get_sources()
-        locations = {get_source_name(source): source for source in self._options.sources} or {
-            name: name if is_immich_url(name) else str(get_source_path(source)) for name, source in sources.items()
-        }
-        permissions = WRITE_PERMISSIONS if self._options.write else READ_PERMISSIONS
-        self._runs = [_SourceRun(name) for name in locations]
+        stored_names, blocks = library.sources.get_sources().keys(), self._trainer.settings.blocks
         for run in self._runs:
             with self._catch_errors(run.errors):
-                run.location = connections.enter_context(open_source(locations[run.name], permissions))
-                planner = ImportPlanner(
-                    library,
-                    self._stored_images,
-                    self._trainer.settings.blocks,
-                    take_over=run.name not in sources,
-                    settle=True,
-                    progress=self._progress,
+                connections.enter_context(run.source.connect(for_writing=bool(self._options.write)))
+                is_new = run.source.name not in stored_names
+                context = ImportContext(
+                    library, self._stored_images, blocks, take_over=is_new, settle=True, progress=self._progress
                 )
-                plan = planner.plan_import(run.location, {})
-                if plan.scan.changed or plan.gone_ids or plan.superseded_ids:
+                plan = plan_import(context, run.source, {"ignore": self._options.ignore})
+                if plan.scan.changed or plan.scan.gone_ids or plan.superseded_ids:
                     self._forget_stored_images()
-                importer = SourceImporter(library, plan, self._progress, self._report)
-                importer.store_images(self._extractor, EncodingPool())
-                run.name, run.importer = plan.scan.name, importer
+                importer = SourceImporter(plan, self._extractor, EncodingPool(), self._report)
+                importer.store_images()
+                run.source, run.importer = plan.scan.source, importer
 
         # Removals come last, so that a photo that moved to another source keeps its features.
-        for run in self._runs:
-            if run.importer:
-                counts = run.importer.finish_import()
-                self._encoded_count += counts.encoded
-                self._waiting_count += counts.waiting
-                if counts.encoded or counts.reused or counts.removed:
-                    self._forget_stored_images()
-                    self._notify(f"{run.name}: {counts.format_summary()}")
-                for line in run.importer.plan.scan.skipped.format_summary():
-                    self._report(f"{run.name}: {line}")
+        for importer in (run.importer for run in self._runs if run.importer):
+            counts, name = importer.finish_import(), importer.scan.source.name
+            self._encoded_count += counts.encoded
+            self._waiting_count += counts.waiting
+            if counts.encoded or counts.reused or counts.removed:
+                self._forget_stored_images()
+                self._notify(f"{name}: {counts.format_summary()}")
+                report_other_labels(library, self._report)
+            for line in importer.scan.listing.skipped.format_summary():
+                self._report(f"{name}: {line}")
 
     def _refit_if_due(self) -> None:
         """Changes are counted from the last fit, so that a rollback or a refused version does not cause another."""
@@ -196,83 +200,63 @@ class SyncPass:
             self._report(str(error))
 
     @cached_property
-    def _tagger(self) -> Tagger:
-        return Tagger(self._repository, progress=self._progress, lazy=True)
+    def _policy(self) -> WritePolicy:
+        return WritePolicy(Tagger(self._repository, progress=self._progress, lazy=True), self._options.write)
 
-    def _write_labels(self, run: _SourceRun) -> None:
-        """Write to the source's photos that changed since its last write; to all if the model or the options did."""
-        library, options = self._repository.library, self._options
-        if run.importer is None or options.write is None or (isinstance(run.location, Path) and run.location.is_file()):
-            return  # A table is not a photo tool's collection.
-        source = library.sources.get_sources()[run.name]
-        written = source.state.get(_WRITTEN_STATE_KEY, {})
-        revision, version = library.get_revision(), self._repository.get_current_version()
-        key = hashlib.sha256(repr((version, options.write, options.tool, options.embed)).encode()).hexdigest()[:16]
-
-        ids = {id for id, image in self._stored_images.items() if image.source == source.number}
-        scan = run.importer.plan.scan
-        if written.get("key") == key:
-            entries = library.get_entries(library.get_changes(written["revision"]).changed).values()
-            ids &= {*written["retry"], *(entry.id for entry in entries), *(image.record.id for image in scan.changed)}
-            if not ids:
-                return
-        failed_ids = []
-        if ready_ids := sorted(ids - scan.waiting_ids):
-            policy = WritePolicy(self._tagger, options.write)
-            if written.get("key") != key:
-                self._notify(policy.format_summary())
-            if isinstance(run.location, ImmichClient):
-                failed_ids = self._write_to_immich(run.location, source, ready_ids, policy)
-            else:
-                failed_ids = self._write_to_files(source, ready_ids, policy)
-        if failed_ids:
-            run.errors.append(
-                f"The labels of {len(failed_ids):,} photos could not be written, such as {failed_ids[0]}."
-            )
-        written = {"key": key, "revision": revision, "retry": sorted({*failed_ids, *(ids & scan.waiting_ids)})}
-        library.sources.save_state(source.number, source.state | {_WRITTEN_STATE_KEY: written})
-
-    def _write_to_files(self, source: StoredSource, ids: Sequence[str], policy: WritePolicy) -> list[str]:
-        """Return the ids that failed."""
-        id_by_path = {Path(os.fsdecode(self._stored_images[id].path or b"")): id for id in ids}
-        report, failed_ids = RunReport(self._notify, self._report), []
-        results = write_photos(
-            find_photos(*id_by_path),
-            self._tagger,
-            policy,
-            tool=self._options.tool,
-            embed=self._options.embed,
-            encoding=SourceOptions.from_stored(source.options).encoding or None,
+    def _write_changes(self, scan: SourceScan) -> str | None:
+        """Write to the photos that changed since the last write, or to all if more did. Return the standing error."""
+        library, options, now = self._repository.library, self._options, time.time()
+        last = _LastWrite.model_validate(scan.previous_state.get(_WRITTEN_STATE_KEY, {}))
+        revision = library.get_revision()
+        inputs = (
+            self._repository.get_current_version(),
+            library.sources.get_vocabulary_revision(),
+            options.write,
+            options.target,
         )
-        for done, result in enumerate(results, start=1):
-            self._progress("Writing", done, len(ids))
-            report.add(result)
-            if result.error:
-                failed_ids += [id_by_path[path] for path in result.photo.files if path in id_by_path]
-        self._written_count += report.changed_count
-        return failed_ids
+        key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+        is_full = last.key != key or bool(last.error and now >= last.retry_at)
+        changed_ids = () if is_full else library.get_ids(library.get_changes(last.revision).changed).values()
+        images = {
+            id.removeprefix(scan.options.prefix): image
+            for id in sorted(self._stored_images if is_full else {*changed_ids, *scan.changed})
+            if (image := self._stored_images.get(id)) and image.source == scan.number and id not in scan.waiting_ids
+        }
+        if not (images or is_full):
+            return last.error
+        error = self._write_images(scan, images, print_policy=last.key != key) if images else None
+        if error:  # The delay grows with the age of the failure, because a retry examines every photo.
+            last.failed_since = last.failed_since if last.error else now
+            last.retry_at = now + min(now - last.failed_since, _DAY_SECONDS)
+        last.key, last.revision, last.error = key, revision, error or (None if is_full else last.error)
+        library.sources.update_state(scan.number, {_WRITTEN_STATE_KEY: last.model_dump()})
+        return last.error
 
-    def _write_to_immich(
-        self, client: ImmichClient, source: StoredSource, ids: Sequence[str], policy: WritePolicy
-    ) -> list[str]:
-        """Return the ids that failed."""
-        prefix = SourceOptions.from_stored(source.options).prefix
-        assets = client.get_assets(id.removeprefix(prefix) for id in ids)
-        writer = ImmichTagWriter(client, self._repository.library, retry_after_seconds=_DAY_SECONDS)
-        report = ImmichReport(self._notify, self._report)
-        writer.write_labels(list(assets), self._tagger, policy, report, self._progress)
-        self._written_count += report.counts["changed"]
-        return [prefix + asset_id for asset_id in report.failed_ids]
+    def _write_images(self, scan: SourceScan, images: dict[str, StoredImage], *, print_policy: bool) -> str | None:
+        report = RunReport(self._notify, self._report)
+        options = replace(self._options.target, encoding=scan.options.encoding or None)
+        with scan.source.open_target(self._repository, options, images) as target:
+            if target is None:
+                return None
+            if print_policy:
+                self._notify(self._policy.format_summary())
+            for outcome in write_labels(target, self._policy, progress=self._progress):
+                report.add(outcome)
+        self._written_count += report.changed_count
+        if not (names := report.failed_names):
+            return None
+        return f"The labels of {len(names):,} photos could not be written, such as {names[0]}."
 
     def _create_state(self, started: SyncState, errors: list[str]) -> SyncState:
         sources, now = self._repository.library.sources.get_sources(), datetime.now(UTC)
         errors = errors + [error for run in self._runs for error in run.errors]
+        delay = self._options.retry_delay if errors else self._options.interval
         return SyncState(
             state="failed" if errors else "ok",
             started_at=started.started_at,
             finished_at=now,
             last_success_at=started.last_success_at if errors else now,
-            next_pass_at=now + self._options.interval if self._options.interval else None,
+            next_pass_at=now + delay if delay else None,
             pass_count=started.pass_count + 1,
             failure_count=started.failure_count + bool(errors),
             encoded_count=self._encoded_count,
@@ -283,10 +267,10 @@ class SyncPass:
             message=" ".join(errors) or None,
             sources=[
                 SourceSyncState(
-                    name=run.name,
+                    name=run.source.name,
                     ok=not run.errors,
                     message=" ".join(run.errors) or None,
-                    image_count=sources[run.name].image_count if run.name in sources else 0,
+                    image_count=sources[run.source.name].image_count if run.source.name in sources else 0,
                 )
                 for run in self._runs
             ],

@@ -1,0 +1,1 @@
+"""An Immich server as a source and a target, through its HTTP API."""
