@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from tagloom.repository import ModelRepository
+from tests.support import object_store
 from tests.support.postgres import INSTALL_COMMAND, find_programs, run_postgres
 from tests.support.uploads import save_photo
 
@@ -52,3 +55,16 @@ def decoded_images(monkeypatch):
         encoding, "decode_image", lambda image, **options: images.append(image) or decode_image(image, **options)
     )
     return images
+
+
+@pytest.fixture
+def bucket(require, tmp_path, monkeypatch):
+    """The directory that a real S3 server serves as `s3://album`."""
+    require(object_store.PROGRAM.exists(), f"rclone is absent: {object_store.INSTALL_COMMAND}")
+    (directory := tmp_path / "buckets" / "album").mkdir(parents=True)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    with object_store.run_object_store(directory.parent) as environment:
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        yield directory

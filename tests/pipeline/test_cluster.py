@@ -1,6 +1,7 @@
 """`--scheduler`, on a real scheduler and real workers."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -109,3 +110,11 @@ def test_large_arguments_survive_worker_loss_and_scheduler_loss_raises(cluster, 
     with pytest.raises(ClusterError, match="Train again"):
         kill_scheduler()
     assert (tmp_path / "died").exists()
+
+
+def test_bucket_is_encoded_on_the_cluster(cluster, bucket, photos, repository, decoded_images):
+    cluster.add_worker()
+    shutil.copytree(photos, bucket / "photos")
+    result = train("s3://album", repository.path, features="moments", tags_from="text", scheduler=cluster.address)
+    assert (result.tally.encoded, decoded_images) == (20, [])
+    assert repository.library.get_entry("photos/0.jpg").tags
