@@ -201,7 +201,7 @@ def test_collection_merges_copies_and_separates_label_origins(library):
 
 def test_empty_library_reads_as_empty(library):
     assert library.read_collection(KEYS).identities == library.read_label_table().labels == []
-    assert (library.get_page().total, library.get_history().total, library.count_by_branch()) == (0, 0, {})
+    assert (library.get_page().total, library.get_history().total, library.get_rows_by_label()) == (0, 0, {})
 
 
 def test_provenance_records_are_replaced_removed_and_scoped(library):

@@ -10,10 +10,10 @@ from tagloom.labels import LABEL_KINDS
 from tagloom.model import HeldOutPredictions, Model
 
 _SCORE_GRID = np.append(np.arange(1, 100) / 100, [0.995, 0.999]).astype(np.float32)
-_POOLED_PREDICTION_COUNT = 20
-"""The pooled precision of a kind counts as this many predictions of each of its labels."""
-_CALIBRATED_PREDICTION_COUNT = 10
-"""The score itself, being a probability, counts as this many predictions of the pool."""
+_POOLED_PREDICTION_COUNT = 10
+"""The pool counts as this many predictions of a label that has none, and fades as the label gains its own."""
+_CALIBRATION_PSEUDO_COUNT = 0.3
+"""A score, being a probability, counts as this many predictions of the pool at each point of the grid."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,7 @@ class PrecisionTable:
 
     @classmethod
     def measure(cls, model: Model, held_out: HeldOutPredictions | None, rows: BoolArray | None = None) -> Self:
-        """Estimate from the `rows` of `held_out`, by default all of them.
-
-        A label's own hits and predictions are shrunk toward those of its whole kind, and those toward the score.
-        """
+        """Estimate from the `rows` of `held_out`, by default all of them."""
         if held_out is None:
             return cls(np.zeros((0, len(_SCORE_GRID)), dtype=np.float32))
         precisions = np.tile(_SCORE_GRID, (held_out.present.shape[1], 1))
@@ -40,8 +37,8 @@ class PrecisionTable:
             # Where the ensemble has little weight, an absent label is weak evidence of a false positive.
             weights = get_ensemble_weights(model)[columns, None]
             hits, predictions = (weights * counts for counts in _count_predictions(held_out, annotated_rows, columns))
-            pooled = _shrink(hits.sum(axis=0), predictions.sum(axis=0), _SCORE_GRID, _CALIBRATED_PREDICTION_COUNT)
-            precisions[columns] = _shrink(hits, predictions, pooled, _POOLED_PREDICTION_COUNT)
+            thresholds = np.array([model.labels[column].threshold for column in columns.tolist()], dtype=np.float32)
+            precisions[columns] = _estimate_precisions(hits, predictions, thresholds)
         return cls(precisions)
 
     def raise_thresholds(self, thresholds: FloatArray, min_precision: float) -> FloatArray:
@@ -64,7 +61,7 @@ def get_ensemble_weights(model: Model) -> FloatArray:
 
 
 def _count_predictions(held_out: HeldOutPredictions, rows: IntArray, columns: IntArray) -> FloatArray:
-    """Return (2, columns, grid scores): the correct predictions at or above each score, and all predictions."""
+    """Return (2, columns, grid scores): the correct predictions at each score, and all predictions."""
     counts = np.zeros((2, len(columns), len(_SCORE_GRID)))
     for part in make_row_slices(len(rows), len(columns)):
         scores = held_out.get_scores("blend", rows[part], columns)
@@ -72,8 +69,30 @@ def _count_predictions(held_out: HeldOutPredictions, rows: IntArray, columns: In
         bins = np.searchsorted(_SCORE_GRID, scores[images, labels], side="right") - 1
         np.add.at(counts[0], (labels, bins), held_out.present[rows[part]][:, columns].toarray()[images, labels] > 0)
         np.add.at(counts[1], (labels, bins), 1)
-    return counts[..., ::-1].cumsum(axis=-1)[..., ::-1]
+    return counts
 
 
-def _shrink(hits: FloatArray, predictions: FloatArray, prior: FloatArray, prior_count: float) -> FloatArray:
-    return (hits + prior_count * prior) / (predictions + prior_count)
+def _estimate_precisions(hits: FloatArray, predictions: FloatArray, thresholds: FloatArray) -> FloatArray:
+    """Return the precision at or above each score, from the counts (labels, grid scores) at each score.
+
+    A label's own counts are shrunk toward a prior. For a rare label, that is what the same scores deliver for all
+    labels pooled. For a frequent one, it leans on the label's own precision at its threshold, so that a few high
+    scores that were right by chance do not make it reliable.
+    """
+    from scipy.optimize import isotonic_regression  # It is slow to import.
+
+    totals = predictions.sum(axis=0) + _CALIBRATION_PSEUDO_COUNT
+    rates = isotonic_regression((hits.sum(axis=0) + _CALIBRATION_PSEUDO_COUNT * _SCORE_GRID) / totals, weights=totals).x
+    hits, expected_hits, predictions = (
+        counts[:, ::-1].cumsum(axis=1)[:, ::-1] for counts in (hits, predictions * rates, predictions)
+    )
+    pooled = _shrink(expected_hits, predictions, rates, 1)
+    indexes = np.searchsorted(_SCORE_GRID[:-1], thresholds)[:, None]
+    accepted_hits, accepted_count = (np.take_along_axis(counts, indexes, axis=1) for counts in (hits, predictions))
+    pool_weights = _POOLED_PREDICTION_COUNT / (_POOLED_PREDICTION_COUNT + accepted_count)
+    own = _shrink(hits, predictions, _shrink(accepted_hits, accepted_count, pooled, 1), 1)
+    return _shrink(hits, predictions, pool_weights * pooled + (1 - pool_weights) * own, _POOLED_PREDICTION_COUNT)
+
+
+def _shrink(hits: FloatArray, predictions: FloatArray, prior: FloatArray, count: float | FloatArray) -> FloatArray:
+    return (hits + count * prior) / (predictions + count)

@@ -11,8 +11,10 @@ from tagloom.arrays import BoolArray, FloatArray, IntArray, logit, make_row_slic
 from tagloom.labels import LEVEL_SEPARATOR, Label
 from tagloom.library.terms import Levels, TermSet, fold_levels
 
-_GROUP_SHARPNESS = 1.0
-_NO_MEMBER_LOGIT = 0.0
+_GROUP_SHARPNESS = 1.75
+"""Choosing among a few labels is easier than judging one alone, so differences of their logits count for more."""
+_NO_MEMBER_LOGIT = -1.0
+"""The logit of the outcome that no member applies. Both constants calibrate UC Merced's training images."""
 _MAX_GROUP_SUM = 1 - 1e-5
 """Leaves room for the rounding of scores to six digits."""
 

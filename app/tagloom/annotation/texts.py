@@ -13,16 +13,16 @@ from tagloom.arrays import Features, FloatArray, normalize_rows
 from tagloom.encoders import EncoderSpec
 from tagloom.errors import StorageError
 from tagloom.labels import Label, fold_text
-from tagloom.library import Library, Term
+from tagloom.library import Library, Term, TermSet
 from tagloom.model import Model
 from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.starter import load_starter_vocabulary
 
-_NAME_WEIGHT, _SYNONYM_WEIGHT, _DESCRIPTION_WEIGHT, _PARENT_WEIGHT = 1.0, 0.5, 1.5, 0.2
+_NAME_WEIGHT, _SYNONYM_WEIGHT, _DESCRIPTION_WEIGHT, _PARENT_WEIGHT = 1.0, 1.0, 4.0, 0.4
 _MAX_ENCODED_SYNONYMS = 3
 _MAX_ENCODED_PARENTS = 2
-_MIN_STARTER_COSINE = 0.85
-"""A term whose vector stays this close to that of the starter word with its name has that word's meaning."""
+_MIN_STARTER_COSINE = 0.75
+"""A term whose vector stays this close to that of the starter word among its names has that word's meaning."""
 _PHRASES_PER_WRITE = 128
 _TERMS_PER_READ = 4_096
 _SHORTLIST_SIZE = 1_024
@@ -31,10 +31,9 @@ _SHORTLIST_SIZE = 1_024
 class TermMeaning(NamedTuple):
     """All that determines the text vector of a term."""
 
-    name: str
     weighted_phrases: tuple[tuple[str, float], ...]
-    may_use_starter: bool
-    """A description overrides the starter's meaning, and the members of a group need scores on one scale."""
+    starter_names: tuple[str, ...]
+    """The names under which it may take the calibrated score of a starter word."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ class TermTexts:
 class TermScorer:
     """Scores `terms` from their texts. Thread-safe; the vectors are loaded, or encoded, on first use."""
 
-    def __init__(self, model: Model, terms: Sequence[Term], library: Library | None) -> None:
-        self._model, self._terms, self._library = model, terms, library
+    def __init__(self, model: Model, terms: Sequence[Term], all_terms: TermSet, library: Library | None) -> None:
+        self._model, self._terms, self._all_terms, self._library = model, terms, all_terms, library
         self._texts: TermTexts | None = None
         self._earlier_texts: TermTexts | None = None
         self._lock = threading.Lock()
@@ -65,7 +64,7 @@ class TermScorer:
         """Return the terms' texts, or `None` if there is no term or no encoder."""
         with self._lock:
             if self._texts is None and self._terms and (encoder := self._model.encoder) and self._library:
-                meanings, earlier = list(map(describe_term, self._terms)), self._earlier_texts
+                meanings, earlier = [_get_meaning(term, self._all_terms) for term in self._terms], self._earlier_texts
                 is_same = earlier and earlier.meanings == meanings
                 self._texts = earlier if is_same else _compose_texts(self._library, encoder, meanings)
             self._earlier_texts = None
@@ -98,21 +97,27 @@ def score_texts(model: Model, features: Features, names: Sequence[str], vectors:
     return model.starter.predict_names(features[model.encoder.name], names, vectors)
 
 
-def describe_term(term: Term) -> TermMeaning:
-    """Return the phrases of `term`: its name, its first synonyms, its description and its parents' names."""
+def _get_meaning(term: Term, all_terms: TermSet) -> TermMeaning:
+    """A description or a homonym overrides the starter's meaning, and a group needs scores on one scale."""
+    has_own_meaning = term.description or term.group or term.label.key in all_terms.ambiguous_leaves
+    names = (term.label.leaf, *term.synonyms[:_MAX_ENCODED_SYNONYMS])
+    return TermMeaning(_list_phrases(term), () if has_own_meaning else names)
+
+
+def _list_phrases(term: Term) -> tuple[tuple[str, float], ...]:
+    """Return the weighted phrases of `term`: its name, its first synonyms, its description and its parents' names."""
     parts = (
         ([term.label.leaf], _NAME_WEIGHT),
         (term.synonyms[:_MAX_ENCODED_SYNONYMS], _SYNONYM_WEIGHT),
         ([term.description] if term.description else [], _DESCRIPTION_WEIGHT),
         ([path[-1] for path in term.parents[:_MAX_ENCODED_PARENTS]], _PARENT_WEIGHT),
     )
-    phrases = tuple((fold_text(text), weight / len(texts)) for texts, weight in parts for text in texts)
-    return TermMeaning(term.label.leaf, phrases, not term.description and not term.group)
+    return tuple((fold_text(text), weight / len(texts)) for texts, weight in parts for text in texts)
 
 
 def find_unencoded_phrases(library: Library, encoder: EncoderSpec, terms: Iterable[Term]) -> list[str]:
     """Return the phrases of `terms` for which the library has no vector."""
-    phrases = dict.fromkeys(phrase for term in terms for phrase, _ in describe_term(term).weighted_phrases)
+    phrases = dict.fromkeys(phrase for term in terms for phrase, _ in _list_phrases(term))
     batches = batched(phrases, _TERMS_PER_READ, strict=False)
     stored = {phrase for batch in batches for phrase in library.read_text_vectors(_get_tower_key(encoder), batch)}
     return [phrase for phrase in phrases if phrase not in stored]
@@ -146,7 +151,7 @@ def read_term_texts(
     all_terms = library.get_terms()
     encode_phrases(library, encoder, find_unencoded_phrases(library, encoder, all_terms), progress)
     terms = {label: term for label in labels if (term := all_terms.find_term(label))}
-    texts = _compose_texts(library, encoder, [*map(describe_term, terms.values())])
+    texts = _compose_texts(library, encoder, [_get_meaning(term, all_terms) for term in terms.values()])
     return dict(zip(terms, zip(texts.names, texts.vectors, strict=True), strict=True))
 
 
@@ -163,10 +168,9 @@ def _compose_texts(library: Library, encoder: EncoderSpec, meanings: Sequence[Te
 
     starter, names = load_starter_vocabulary(encoder), []
     for meaning, vector in zip(meanings, vectors, strict=True):
-        column = starter.get_column(meaning.name) if meaning.may_use_starter else None
-        names.append(
-            meaning.name if column is not None and starter.vectors[column] @ vector >= _MIN_STARTER_COSINE else ""
-        )
+        columns = ((name, starter.get_column(name)) for name in meaning.starter_names)
+        words = (name for name, x in columns if x is not None and starter.vectors[x] @ vector >= _MIN_STARTER_COSINE)
+        names.append(next(words, ""))
     return TermTexts(meanings, names, vectors)
 
 

@@ -58,7 +58,7 @@ class ServedVocabulary:
         labels = [self._map_card(column, card) for column, card in enumerate(model.labels)]
         trained = {label for label, card in zip(labels, model.labels, strict=True) if self._is_trained(card)}
         named_terms = [term for term in self.terms if self.terms.get_label(term) not in trained]
-        self.term_scorer = TermScorer(model, named_terms, library)
+        self.term_scorer = TermScorer(model, named_terms, self.terms, library)
         term_labels = list(map(self.terms.get_label, named_terms))
         self.model_labels = [*model.labels, *map(_create_term_card, term_labels)]
         """The columns of `predict_scores`: the model's labels, then the terms that it has no example of."""

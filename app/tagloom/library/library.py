@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import date
 from functools import cached_property
 from itertools import batched
 from pathlib import Path
@@ -259,27 +258,10 @@ class Library:
         with self.database.read() as connection:
             return ImageSelection(connection, image_filter).count_images()
 
-    def count_by_directory(self, image_filter: ImageFilter = _ALL_IMAGES, rows: Rows | None = None) -> dict[str, int]:
-        """Return each id prefix that ends in `/` -> the number of matching images under it."""
-        with self.database.read() as connection:
-            return ImageSelection(connection, image_filter, rows).count_by_directory()
-
-    def count_by_day(self, image_filter: ImageFilter = _ALL_IMAGES, rows: Rows | None = None) -> dict[date | None, int]:
-        """Return capture date, or `None` for undated images -> the number of matching images."""
-        with self.database.read() as connection:
-            return ImageSelection(connection, image_filter, rows).count_by_day()
-
     def count_by_label(self, image_filter: ImageFilter = _ALL_IMAGES, rows: Rows | None = None) -> dict[Label, int]:
         """Return label -> the number of matching images that have it."""
         with self.database.read() as connection:
             return ImageSelection(connection, image_filter, rows).count_by_label()
-
-    def count_by_branch(
-        self, image_filter: ImageFilter = _ALL_IMAGES, rows: Rows | None = None
-    ) -> dict[tuple[str, ...], int]:
-        """Return each node of the label tree -> the number of matching images with a label at or under it."""
-        with self.database.read() as connection:
-            return ImageSelection(connection, image_filter, rows).count_by_branch()
 
     def get_rows_by_label(self) -> dict[Label, IntArray]:
         """Return label -> the rows that have it, for the labels that any image has."""

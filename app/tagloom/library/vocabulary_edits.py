@@ -46,13 +46,14 @@ class _LabelFinder:
 
     def list_equivalents(self, name: Label) -> list[Label]:
         """Return the spellings of `name`, the preferred one first. A term or a root is only itself."""
-        index, term = SpellingIndex(self._connection, [name]), self.terms.find_term(name)
-        if term:
+        if term := self.terms.find_term(name):
             return [term.label]
         if (name.kind, fold_levels(name.levels)) in self._roots:
             return _find_equivalents(name, [[label for label in group if not label.path] for group in self._groups])
-        equivalents = _find_equivalents(name, self._groups)
-        return [index.resolve(name), *equivalents] if index.find_spellings(name) else equivalents
+        preferred = SpellingIndex(self._connection, [name]).resolve(name).levels
+        return sorted(
+            _find_equivalents(name, self._groups), key=lambda label: (label.levels != preferred, not label.path)
+        )
 
     def create_rule(self, name: Label) -> LabelRule:
         """Return a rule that deletes every spelling of `name`."""

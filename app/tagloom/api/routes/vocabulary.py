@@ -21,6 +21,8 @@ from tagloom.limits import MAX_JSON_BYTES, MAX_VOCABULARY_BYTES
 
 router = APIRouter(tags=["Vocabulary"])
 
+_MAX_BODY_BYTES = MAX_VOCABULARY_BYTES + MAX_JSON_BYTES
+"""The file and the form around it."""
 _MAX_AWAITED_PHRASES = 128
 """An import with more texts to encode is answered with 202, and continues in the background."""
 _FILE_TYPES: dict[VocabularyFormat, tuple[str, str]] = {
@@ -53,7 +55,7 @@ async def import_vocabulary(
 ) -> VocabularyImport:
     """Replace the terms with those of SKOS, a Lightroom keyword list or a table, as one edit. It needs no training."""
     queue, tagger = service.storage_queue, service.served.tagger
-    async with service.body_reader.read_body(request, queue, max_bytes=MAX_VOCABULARY_BYTES + MAX_JSON_BYTES) as body:
+    async with service.body_reader.read_body(request, queue, max_bytes=_MAX_BODY_BYTES, allow_base64=False) as body:
 
         def create_plan() -> ImportPlan:
             library, data = service.repository.library, body.files[0].get_stream().read()

@@ -75,7 +75,7 @@ def resolve_entries(file: VocabularyFile) -> None:
         cycle = " is above ".join(map(file.describe, error.args[1][:_MAX_NAMES_IN_ERROR]))
         raise SourceError(f"the hierarchy has a cycle: {cycle}") from None
     for entry in order:
-        paths = [parent.levels for parent in parents[entry]]
+        paths = [parent.levels for parent in parents.get(entry, ())]
         if paths and len(entry.levels) == 1:
             entry.levels = (*paths[0], *entry.levels)
         entry.other_parents = tuple(path for path in paths if fold_levels(path) != fold_levels(entry.levels[:-1]))

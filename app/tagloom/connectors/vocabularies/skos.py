@@ -1,5 +1,6 @@
 """SKOS, as Turtle or RDF/XML. The parser reads only the bytes that it is given, and follows no IRI."""
 
+import io
 import logging
 import re
 from collections import Counter, defaultdict
@@ -119,7 +120,9 @@ def format_skos(terms: TermSet, syntax: SkosSyntax) -> str:
 def _parse_statements(source: str | bytes, syntax: SkosSyntax) -> dict[Node, dict[Node, list[Any]]]:
     collector = _StatementCollector()
     try:
-        collector.parse(data=source, format=syntax, publicID=_BASE_IRI)
+        # As a stream, bytes reach the XML parser undecoded, so that it follows their declared encoding.
+        stream = io.BytesIO(source) if isinstance(source, bytes) else None
+        collector.parse(stream, data=None if stream else source, format=syntax, publicID=_BASE_IRI)
     except BadSyntax as error:
         raise SourceError(f"line {error.lines + 1} is not valid Turtle: {error._why}") from error
     except SAXParseException as error:
