@@ -1,6 +1,7 @@
 """`tagloom write`: accepted labels into XMP sidecars, image files or Immich."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -57,7 +58,7 @@ EncodingOption = Annotated[
 
 
 def write(
-    targets: TargetsArgument,
+    locations: TargetsArgument,
     model: ModelOption = None,
     tool: ToolOption = None,
     embed: EmbedOption = False,
@@ -79,46 +80,23 @@ def write(
 ) -> None:
     """Add accepted labels to XMP sidecars, and take back outdated ones. Images are changed only with --embed."""
     from tagloom.annotation.tagger import Tagger
-    from tagloom.connectors.files.target import FilesTarget
+    from tagloom.connectors.registry import open_targets
     from tagloom.connectors.target import TargetOptions
-    from tagloom.integrations.immich import is_immich_url
     from tagloom.metadata.text import validate_encoding
     from tagloom.repository import ModelRepository
     from tagloom.writing.policy import WriteOptions, WritePolicy
     from tagloom.writing.runner import write_labels
 
     options = TargetOptions(tool, embed, validate_encoding(encoding), darktable_library, dry_run)
-    paths = [Path(target) for target in targets if not is_immich_url(target)]
     with (
         ModelRepository.open(model) as repository,
-        FilesTarget(paths, repository, options, ignore=ignore or ()) as files,
+        open_targets(locations, repository, options, ignore=ignore or ()) as targets,
         show_progress() as progress,
     ):
         tagger = Tagger(repository, progress=progress, lazy=True)
         policy = WritePolicy(tagger, WriteOptions(min_precision, min_score, top_k, include or (), exclude or ()))
         print_warning(policy.format_summary())
-        for url in filter(is_immich_url, targets):
-            from tagloom.integrations.immich_tags import write_immich_tags
-            from tagloom.sidecars import policy as old
-
-            old_policy = old.WritePolicy(
-                tagger, old.WriteOptions(min_precision, min_score, top_k, include or (), exclude or ())
-            )
-            if write_immich_tags(
-                url,
-                tagger,
-                old_policy,
-                dry_run=dry_run,
-                reset=reset,
-                progress=progress,
-                print_result=print_result,
-                print_warning=print_warning,
-            ):
-                raise typer.Exit(1)
-        report_runs(
-            [files] if paths else [],
-            lambda target: write_labels(target, policy, reset=reset, prune=prune, progress=progress),
-        )
+        report_runs(targets, partial(write_labels, policy=policy, reset=reset, prune=prune, progress=progress))
 
 
 def report_runs(targets: Sequence[AnyTarget], run: Callable[[AnyTarget], Iterable[Outcome]]) -> None:

@@ -1,3 +1,0 @@
-"""Moved to `tagloom.connectors.files.attribution`."""
-
-from tagloom.connectors.files.attribution import *  # noqa: F403

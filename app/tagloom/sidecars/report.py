@@ -1,3 +1,0 @@
-"""Moved to `tagloom.writing.report`."""
-
-from tagloom.writing.report import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `tagloom.connectors.files.photo_tools`."""
-
-type Tool = str
