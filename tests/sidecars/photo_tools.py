@@ -1,8 +1,11 @@
 """What photo tools read from a JPEG and its sidecars, and how they edit them. This uses no code of tagloom's."""
 
+import io
 import struct
 
+import numpy as np
 from lxml import etree
+from PIL import Image
 
 NAMESPACES = {
     "rdf": "http://www.w3.org/1999/02/22-rdf-syntax-ns#",
@@ -81,12 +84,6 @@ class Metadata:
     def get_all_leaves(self):
         return {get_leaf(keyword) for name in KEYWORD_FIELDS for keyword in self.get_keywords(name)}
 
-    def get_unmirrored_leaves(self, name):
-        """Return the leaves of one keyword field, except those that the marker lists as tagloom's repeats."""
-        items = zip(self.get_values(name), self.get_keywords(name), strict=True)
-        mirrored, local_name = self.get_values("tagloom:Mirrored"), name.partition(":")[2]
-        return {get_leaf(keyword) for value, keyword in items if f"{local_name}:{value}" not in mirrored}
-
     def has_marker(self):
         return bool(self.root.findall("rdf:RDF/rdf:Description/tagloom:*", NAMESPACES))
 
@@ -101,6 +98,16 @@ class Metadata:
             head, _, tail = _split_jpeg(self.path.read_bytes())
             data = head + struct.pack(">HH", 0xFFE1, 2 + len(_XMP_HEADER + data)) + _XMP_HEADER + data + tail
         self.path.write_bytes(data)
+
+
+def make_jpeg(color, seed, spread=0):
+    """Return noise around `color`, shifted by up to `spread` in each channel."""
+    generator = np.random.default_rng(seed)
+    mean = np.add(color, generator.uniform(-spread, spread, 3))
+    Image.fromarray(generator.normal(mean, 25, (32, 48, 3)).clip(0, 255).astype(np.uint8)).save(
+        output := io.BytesIO(), "JPEG"
+    )
+    return output.getvalue()
 
 
 def get_leaf(keyword):

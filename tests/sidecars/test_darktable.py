@@ -122,3 +122,18 @@ def test_a_photo_without_its_sidecar_is_refused_and_overwritten_labels_return(al
     assert album.get_stored() == {"old", "sea", "sky"}
     album.replace_item("sea")
     assert album.get_removed() == {"sea"}
+
+
+@pytest.mark.usefixtures("exiftool", "run_darktable")
+def test_an_export_teaches_no_label_and_changes_only_with_embed(album, tmp_path):
+    album.write_labels(*LABELS)
+    export = album.directory / "export.jpg"
+    command = ["darktable-cli", album.image, export, "--core", "--configdir", tmp_path, "--cachedir", tmp_path]
+    subprocess.run(command, check=True, capture_output=True)
+    content = export.read_bytes()
+    assert "Paris" in join_levels(album.read_keywords(export).embedded)
+    assert album.get_learned(export) == {"old"}
+    assert "only --embed removes" in album.undo_labels()[1].notes[0]
+    assert (export.read_bytes(), album.get_learned(export)) == (content, {"old"})
+    album.undo_labels(embed=True)
+    assert join_levels(album.read_keywords(export).embedded) == {"old"}

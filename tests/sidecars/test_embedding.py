@@ -1,6 +1,7 @@
 """`write --embed`, with the real ExifTool."""
 
 import shutil
+import struct
 
 import pytest
 from PIL import Image
@@ -9,7 +10,7 @@ from tagloom.connectors.files import exiftool_writer
 from tagloom.errors import UsageError
 from tests.sidecars.album import join_levels, read_tree
 from tests.sidecars.photo_tools import read_view
-from tests.support.sample_files import add_iptc, make_dng, make_image, make_xmp, save_to_bytes
+from tests.support.sample_files import add_iptc, make_box, make_dng, make_image, make_xmp, save_to_bytes
 
 pytestmark = pytest.mark.usefixtures("exiftool")
 
@@ -103,3 +104,28 @@ def test_without_exiftool_the_error_says_how_to_install_it(album, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UsageError, match="apt install libimage-exiftool-perl"):
         album.write_labels("sea", embed=True)
+
+
+@pytest.mark.parametrize("reason", ["application's library", "hard links", "C2PA", "motion photo"])
+def test_an_image_that_an_edit_would_harm_is_left_alone_and_gets_a_sidecar(album, reason, tmp_path):
+    original = album.image
+    if reason == "application's library":
+        (original := tmp_path / "Photos Library.photoslibrary/originals/a.jpeg").parent.mkdir(parents=True)
+        album.image.rename(original)
+        album.image.symlink_to(original)
+    elif reason == "hard links":
+        (tmp_path / "album.jpg").hardlink_to(album.image)
+    elif reason == "C2PA":
+        store = make_box(b"jumb", make_box(b"jumd", bytes.fromhex("6332706100110010800000aa00389b7103") + b"c2pa\0"))
+        segment = struct.pack(">HH2sHI", 0xFFEB, 10 + len(store), b"JP", 1, 1) + store
+        album.image.write_bytes(album.image.read_bytes().replace(b"\xff\xdb", segment + b"\xff\xdb", 1))
+    else:
+        album.image.unlink()
+        album.image = original = album.directory / "a.heic"
+        original.write_bytes(save_to_bytes(make_image(64, 48), "HEIF") + make_box(b"mpvd", make_box(b"ftyp", b"mp42")))
+    before = original.read_bytes(), original.stat().st_ino
+    (note,) = album.write_labels("sea", embed=True).notes
+    assert reason in note
+    assert "sea" in album.get_stored(f"{album.image.name}.xmp")
+    album.undo_labels()
+    assert ((original.read_bytes(), original.stat().st_ino), album.list_names()) == (before, [album.image.name])

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tagloom.connectors.files.keywords import PhotoKeywords, iter_written_labels, read_upload_keywords
-from tagloom.connectors.files.provenance import ProvenanceIndex
+from tagloom.connectors.files.provenance import ProvenanceIndex, transfer_records
 from tagloom.images import compute_photo_identity, find_photos
 from tagloom.repository import ModelRepository
 from tests.sidecars.album import join_levels, read_tree, undo_directory
@@ -344,3 +344,39 @@ def test_the_next_run_recovers_from_a_kill(album, is_renamed, monkeypatch, tmp_p
         album.drop_marker()
         assert album.list_names() == ["a.jpg", "a.jpg.xmp"]
         assert (album.get_stored(), album.get_learned()) == ({"old", "sea"}, {"old"})
+
+
+@pytest.mark.parametrize("is_written_between", [False, True])
+def test_a_removal_follows_a_photo_that_is_saved_again_in_place(album, is_written_between):
+    album.write_labels("sea", "sky")
+    album.replace_item("sea")
+    assert album.get_removed() == {"sea"}
+    identity = compute_photo_identity(album.image)
+    make_image(32, 32).save(album.image, quality=60, xmp=make_xmp(dc_subject=["old"]))
+    if is_written_between:
+        album.write_labels("sea", "sky")
+    transfer_records(album.repository.library.provenance, identity, compute_photo_identity(album.image), album.image)
+    album.write_labels("sea", "sky")
+    assert (album.get_stored(), album.get_removed(), album.get_learned()) == ({"old", "sky"}, {"sea"}, {"old"})
+
+
+def test_a_label_with_a_companion_tag_is_neither_learned_nor_removed(album):
+    tags = ["mine", "sea", "tagloom/sea", "Places/Rome", "tagloom/Places/Rome"]
+    album.sidecar.write_bytes(content := make_xmp(digiKam_TagsList=tags))
+    assert album.get_learned() == {"mine"}
+    assert not album.write_labels("sea", "Places|Rome").edits
+    album.undo_labels()
+    assert album.sidecar.read_bytes() == content
+
+
+def test_an_undone_label_that_immich_writes_back_is_not_learned(album):
+    album.write_labels("sea", tool="immich")
+    album.undo_labels()
+    album.sidecar.write_bytes(make_xmp(digiKam_TagsList=["old", "sea", "typed"]))
+    assert album.get_learned() == {"old", "typed"}
+
+
+def test_a_record_keeps_a_path_that_is_not_utf8(album):
+    album.image = album.image.rename(album.directory / os.fsdecode(b"caf\xe9.jpg"))
+    album.write_labels("sea")
+    assert [path for path, _ in iter_written_labels(album.repository.library.provenance)] == [str(album.image)]

@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from unicodedata import normalize
 
 import pytest
 from hypothesis import given
@@ -39,6 +40,7 @@ def get_field(path, name):
         (["a.xmp"], "darktable", ["a.jpg.xmp"]),
         (["a.xmp"], "digikam", ["a.xmp"]),
         (["a.xmp", "a.png"], None, ["a.jpg.xmp"]),
+        (["a.xmp"], "immich", ["a.xmp"]),
         (["a.cr2"], "lightroom", ["a.xmp"]),
         (["a.cr2"], "digikam", ["a.jpg.xmp", "a.cr2.xmp"]),
         (["a_01.jpg.xmp"], "darktable", ["a_01.jpg.xmp", "a.jpg.xmp"]),
@@ -313,3 +315,56 @@ def test_real_sidecars_gain_the_labels_and_get_their_bytes_back(album, exiftool,
             assert (new[name][: len(value)] if is_keyword_field else new[name]) == value
     album.undo_labels()
     assert read_tree(album.directory) == tree
+
+
+@pytest.mark.parametrize("tool", [None, "darktable", "digikam", "lightroom"])
+@pytest.mark.parametrize(("image_form", "sidecar_form"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_a_sidecar_in_the_other_unicode_form_gets_no_twin(album, tool, image_form, sidecar_form):
+    album.image = album.image.rename(album.directory / normalize(image_form, "café.jpg"))
+    name = normalize(sidecar_form, "café.xmp" if tool == "lightroom" else "café.jpg.xmp")
+    (album.directory / name).write_bytes(make_xmp(dc_subject=["mine"]))
+    tree = read_tree(album.directory)
+    album.write_labels("sea", tool=tool)
+    assert (album.list_names(), album.get_stored(name), album.get_learned()) == (
+        sorted(tree),
+        {"mine", "sea"},
+        {"mine"},
+    )
+    album.undo_labels()
+    assert read_tree(album.directory) == tree
+
+
+@pytest.mark.parametrize("tool", [None, "digikam", "lightroom"])
+def test_the_sidecar_of_a_video_is_neither_written_nor_copied(album, tool):
+    (album.directory / "a.mov").write_bytes(b"\0\0\0\x14ftypqt  \0\0\0\0qt  ")
+    namespace = b'xmlns:photoshop="http://ns.adobe.com/photoshop/1.0/" rdf:about'
+    owner = "<photoshop:SidecarForExtension>MOV</photoshop:SidecarForExtension>"
+    (album.directory / "a.xmp").write_bytes(
+        content := make_xmp(owner, dc_subject=["of the video"]).replace(b"rdf:about", namespace)
+    )
+    album.write_labels("sea", tool=tool)
+    assert (album.get_stored(), (album.directory / "a.xmp").read_bytes()) == ({"old", "sea"}, content)
+
+
+def test_a_sidecar_that_a_second_photo_comes_to_share_is_undone_once(album):
+    album.write_labels("sea", tool="lightroom")
+    make_image(8, 8).save(other := album.directory / "a.png")
+    album.write_labels("sky", rejected=["sea"], image=other, tool="lightroom")
+    assert (album.get_stored("a.xmp"), album.get_stored("a.png.xmp") & {"sea", "sky"}) == ({"old", "sea"}, {"sky"})
+    album.undo_labels()
+    assert not any(Metadata(path).has_marker() for path in album.directory.glob("*.xmp"))
+
+
+def test_a_date_in_a_sidecar_wins_unless_it_is_a_copy(album):
+    def make_date(year):
+        return f'<e:DateTimeOriginal xmlns:e="http://ns.adobe.com/exif/1.0/">{year}-01-01T12:00:00</e:DateTimeOriginal>'
+
+    def get_year():
+        return 1970 + round(album.read_keywords().capture.taken_at / (365.25 * 24 * 3600))
+
+    album.embed_keywords(properties=make_date(2001))
+    album.write_labels("sea")
+    album.embed_keywords(properties=make_date(2002))
+    assert get_year() == 2002
+    album.sidecar.write_bytes(album.sidecar.read_bytes().replace(b"2001-", b"2003-"))
+    assert get_year() == 2003

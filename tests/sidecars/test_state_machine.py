@@ -1,16 +1,15 @@
 """Random sequences of commands and of a user's edits, judged by an independent model of the photo tools.
 
-Training imports the photos for real and skips only the fit, so that the labels written stay predictable. Set
-`TAGLOOM_TEST_SEQUENCES` for a longer run.
+Training imports the photos for real and skips only the fit, so that the labels written stay predictable. A refit
+switches between two versions that were trained beforehand. Set `TAGLOOM_TEST_SEQUENCES` for a longer run.
 """
 
-import io
 import os
-import re
 import shutil
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 
@@ -26,97 +25,62 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from PIL import Image
 
 from tagloom.annotation.tagger import Tagger
 from tagloom.connectors.files.keywords import PhotoKeywords
 from tagloom.connectors.files.provenance import ProvenanceIndex
-from tagloom.connectors.files.target import FilesTarget
+from tagloom.connectors.registry import open_targets
 from tagloom.connectors.target import TargetOptions
 from tagloom.images import compute_photo_identity, find_photos
 from tagloom.repository import ModelRepository
 from tagloom.repository.transfer import create_backup
 from tagloom.writing.policy import WriteOptions, WritePolicy
-from tagloom.writing.runner import write_labels
+from tagloom.writing.runner import undo_labels, write_labels
 from tagloom_training.pipeline import train
 from tagloom_training.pipeline.run import Trainer
+from tagloom_training.pipeline.sync import SyncOptions, SyncPass
+from tests.sidecars import oracle
 from tests.sidecars import photo_tools as tools
-from tests.sidecars.album import read_tree, run_command, undo_directory
-from tests.sidecars.photo_tools import FIELDS, HIERARCHY, KEYWORD_FIELDS, SUBJECT, TAGS_LIST, TOOLS, Metadata, get_leaf
+from tests.sidecars.album import read_tree, undo_directory
+from tests.sidecars.oracle import DARKTABLE_VERSION, LABEL_WORDS, LOCATIONS, PARENT_LEVELS, Copy, Snapshot
+from tests.sidecars.photo_tools import FIELDS, HIERARCHY, KEYWORD_FIELDS, SUBJECT, TOOLS, Metadata, get_leaf, make_jpeg
+from tests.support.immich import StandInImmich, run_immich
 
 SEQUENCE_COUNT = int(os.environ.get("TAGLOOM_TEST_SEQUENCES", "20"))
 STEP_COUNT = 15
-DARKTABLE_VERSION = "darktable:xmp_version"
 COLOR_LABELS = {
     (220, 30, 30): ["red"],
     (30, 200, 30): ["Plants|Trees|oak", "green"],
     (30, 30, 220): ["Paris, France", "Places|sea"],
 }
-MODEL_LABELS = [label for labels in COLOR_LABELS.values() for label in labels]
-PARENT_LEVELS = {"Plants", "Trees", "Places"}
-LABEL_WORDS = {"red", "oak", "green", "Paris, France", "Paris", "sea"} | PARENT_LEVELS
+REFITTED_LABELS = {"Places|sea": "Places|lake"}
+FEEDBACK_LABELS = ["red", "Plants|Trees|oak", "Paris, France", "Places|sea"]
+WRITE_OPTIONS = WriteOptions(min_precision=0)
 
 copy_indexes = st.integers(0, 2)
-locations = st.sampled_from(["image", "long", "short"])
-
-
-def make_jpeg(color, number):
-    image = Image.new("RGB", (16, 16), tuple(channel + number % 20 for channel in color))
-    image.paste((number * 37 % 256,) * 3, (0, 0, 2 + number % 3, 2))
-    image.save(output := io.BytesIO(), "JPEG")
-    return output.getvalue()
-
-
-@dataclass
-class Copy:
-    """One copy of a picture, with what the user has done to it."""
-
-    path: Path
-    identity: str
-    typed: dict = field(default_factory=dict)
-    """Leaf -> the location where the user typed it and has not deleted it."""
-    deleted: set = field(default_factory=set)
-    """The leaves that the user deleted from any file."""
-    removed_labels: set = field(default_factory=set)
-    """The labels that the user removed in a way that leaves evidence."""
-    unprovable: set = field(default_factory=set)
-    """The labels that another program has left in a file without a marker."""
-    has_user_sidecar: bool = False
-    has_typed_in_sidecar: bool = False
-    is_unseen_copy: bool = False
-    ambiguous: set = field(default_factory=set)
-    """The leaves whose files would be the same whether the user typed them or tagloom wrote them."""
-    darktable_database: tuple | None = None
-
-    def get_path(self, location):
-        return dict(zip(["image", "long", "short"], [self.path, *tools.get_sidecar_paths(self.path)], strict=True))[
-            location
-        ]
-
-    def get_files(self):
-        return [path for path in (self.path, *tools.get_sidecar_paths(self.path)) if path.exists()]
-
-    def get_stored_leaves(self):
-        return {leaf for path in self.get_files() for leaf in Metadata(path).get_all_leaves()}
+locations = st.sampled_from(LOCATIONS)
+tool_names = st.sampled_from([None, "darktable", "digikam", "lightroom", "immich"])
 
 
 class PhotoCollection(RuleBasedStateMachine):
     def __init__(self, template, step_counts):
         super().__init__()
-        self.step_counts = step_counts
+        self.step_counts, self.resources = step_counts, ExitStack()
         self.root = Path(tempfile.mkdtemp(dir=template.parent))
         self.directory, self.model_directory = self.root / "photos", self.root / "model"
         self.directory.mkdir()
         shutil.copytree(template, self.model_directory)
         self.repository = ModelRepository.open(self.model_directory)
-        self.numbers, self.copies, self.backup = count(), [], None
+        self.numbers, self.copies, self.backup, self.immich = count(), [], None, None
         self.feedback, self.deleted_identities = {}, set()
+        self.is_refitted, self.green_name, self.label_edit = False, "green", None
         # Pairs of an identity and a leaf.
         self.ever_removed, self.ever_written, self.ever_typed = set(), set(), set()
         self.is_history_lost = False
 
     def teardown(self):
         self.step_counts["sequences"] += 1
+        self.resources.close()
         self.repository.close()
         shutil.rmtree(self.root)
 
@@ -126,12 +90,15 @@ class PhotoCollection(RuleBasedStateMachine):
             st.tuples(copy_indexes, locations, st.sampled_from(["flat", "path", "slash", "field"])), max_size=3
         ),
         tool=st.sampled_from(["none", None, "darktable", "digikam", "lightroom"]),
+        immich_chance=st.integers(0, 3),
     )
-    def create_photos(self, colors, edits, tool):
+    def create_photos(self, colors, edits, tool, immich_chance):
         for color in colors:
             self.add_photo(color, self.directory / f"{next(self.numbers)}.jpg")
         for index, location, kind in edits:
             self.edit_field(index, location, FIELDS[0]) if kind == "field" else self.add_keyword(index, location, kind)
+        if immich_chance == 3:
+            self.start_immich()
         if tool != "none":
             self.write_labels(tool, 0)
 
@@ -140,72 +107,81 @@ class PhotoCollection(RuleBasedStateMachine):
     @rule()
     def train_model(self):
         train(self.directory, self.model_directory, prune=True)
-        entries = {entry.id: entry for entry in self.repository.library.get_page(limit=100).entries}
-        for copy in self.copies:
-            assert (copy.path.name in entries) == (copy.identity not in self.deleted_identities)
-            if entry := entries.get(copy.path.name):
-                feedback = self.feedback.get(copy.identity, {})
-                expected = self.read_learned(copy) | {leaf for leaf in feedback if feedback[leaf]}
-                expected -= {leaf for leaf in feedback if not feedback[leaf]}
-                assert {label.leaf for label in entry.labels} - expected <= self.get_ever_removed(copy)
-                assert expected - {label.leaf for label in entry.labels} <= self.get_ever_removed(copy)
-                rejected = {label.leaf for label, is_accepted in entry.feedback.items() if not is_accepted}
-                assert copy.removed_labels - feedback.keys() - self.get_typed_leaves(copy) <= rejected
-                assert rejected <= self.get_ever_removed(copy) | feedback.keys()
+        self.check_library()
 
-    @rule(tool=st.sampled_from([None, "darktable", "digikam", "lightroom"]), embed_chance=st.integers(0, 11))
+    @rule(tool=tool_names, embed_chance=st.integers(0, 11))
     def write_labels(self, tool, embed_chance):
         embed = embed_chance == 11
-        tagger = Tagger(self.repository)
-        policy = WritePolicy(tagger, WriteOptions(min_precision=0))
-        before = self.take_snapshot()
-        results = self.run_write(policy, tool=tool, embed=embed)
-        self.check_nothing_is_lost(before, results)
+        planned = self.run_write(self.directory, tool=tool, embed=embed, dry_run=True) if embed_chance == 1 else None
+        with self.check_write(tool, embed=embed):
+            outcomes = self.run_write(self.directory, tool=tool, embed=embed)
+        assert [outcome.error for outcome in outcomes] == [None] * len(self.copies)
+        assert planned is None or list(map(format_outcome, planned)) == list(map(format_outcome, outcomes))
         for copy in self.copies:
-            (result,) = (result for result in results if result.item.photo.path == copy.path)
-            added = {keyword[-1] for change in result.edits for keyword in change.added}
-            self.ever_written |= {(copy.identity, leaf) for leaf in added}
-            feedback = self.feedback.get(copy.identity, {})
-            blocked = copy.removed_labels | {leaf for leaf in feedback if not feedback[leaf]}
-            assert not added & blocked
-            assert {keyword[-1] for keyword in result.withheld} <= self.get_ever_removed(copy)
-            for sidecar in copy.get_files()[1:]:
-                assert Metadata(sidecar).get_all_leaves() & blocked <= copy.unprovable | self.get_typed_leaves(copy)
-            assert embed or copy.path.read_bytes() == before[copy.path]["content"]
-            if tool in TOOLS:
-                self.check_labels_are_shown(copy, tool, added)
-            if not copy.has_user_sidecar:
-                self.check_image_is_not_masked(copy)
-                self.check_labels_are_shown(copy, "immich", added)
+            (outcome,) = (outcome for outcome in outcomes if outcome.item.name == str(copy.path))
+            assert {keyword[-1] for keyword in outcome.withheld} <= self.get_ever_removed(copy)
         tree = read_tree(self.directory)
         # Another encoding changes nothing here, but keeps the run from skipping the photos as up to date.
-        encoding = None if embed_chance % 2 else "cp1252"
-        (self.run_write(policy, tool=tool, embed=embed, encoding=encoding))
+        self.run_write(self.directory, tool=tool, embed=embed, encoding=None if embed_chance % 2 else "cp1252")
         assert read_tree(self.directory) == tree
+
+    @rule(tool=tool_names)
+    def sync_directory(self, tool):
+        options = SyncOptions([str(self.directory)], write=WRITE_OPTIONS, target=TargetOptions(tool), min_changes=999)
+        if self.has_lost_images():  # `sync` refuses to drop most of a library.
+            self.train_model()
+        copies = [copy for copy in self.copies if copy.identity not in self.deleted_identities]
+        with self.check_write(tool, copies=copies):
+            state = SyncPass(self.repository, options).run()
+        assert state.state == "ok", state.message
+        self.check_library()
 
     @rule(is_model_named=st.booleans())
     def undo_labels(self, is_model_named):
-        before = self.take_snapshot()
-        results = undo_directory(self.directory, self.model_directory if is_model_named else None)
-        self.check_nothing_is_lost(before, results)
+        with self.check_command(is_undo=True):
+            outcomes = undo_directory(self.directory, self.model_directory if is_model_named else None)
+        assert [outcome.error for outcome in outcomes] == [None] * len(self.copies)
         for copy in self.copies:
             assert not any(Metadata(path).has_marker() for path in copy.get_files())
-            assert (
-                copy.get_stored_leaves() & LABEL_WORDS <= copy.unprovable | self.get_typed_leaves(copy) | copy.deleted
-            )
+            assert copy.get_stored_leaves() & LABEL_WORDS <= self.get_unremovable_leaves(copy) | copy.deleted
             assert copy.has_user_sidecar or copy.get_files() == [copy.path]
             # Removals are recorded in the model directory, which a marker can name only until it moves.
             copy.removed_labels &= copy.removed_labels if is_model_named else set()
+            copy.is_recorded = is_model_named
 
-    @precondition(lambda self: not any(Metadata(path).has_marker() for path in self.directory.iterdir()))
-    @rule(tool=st.sampled_from([None, "darktable", "digikam", "lightroom"]))
+    @precondition(lambda self: not any(copy.marked or copy.inserted for copy in self.copies))
+    @rule(tool=tool_names)
     def write_and_undo(self, tool):
         tree = read_tree(self.directory)
         self.write_labels(tool, 0)
         self.undo_labels(is_model_named=True)
         assert any(copy.unprovable for copy in self.copies) or read_tree(self.directory) == tree
 
-    @rule(index=copy_indexes, label=st.sampled_from(MODEL_LABELS), is_accepted=st.booleans())
+    @rule()
+    def refit_model(self):
+        history = self.repository.version_store.read_history()
+        self.repository.rollback(next(version for version in history.all_versions if version != history.current))
+        self.is_refitted = not self.is_refitted
+
+    @rule(name=st.sampled_from(["lime", "red", None]))
+    def edit_label(self, name):
+        """Rename, merge or delete `green`, or undo that."""
+        library = self.repository.library
+        known = [card.label for card in Tagger(self.repository).get_vocabulary().cards]
+        if self.label_edit:
+            library.undo_edit(self.label_edit)
+            self.green_name, self.label_edit = "green", None
+        else:
+            edit = (
+                library.rename_label("green", name, known=known) if name else library.delete_label("green", known=known)
+            )
+            self.green_name, self.label_edit = name, edit.id
+        for copy in self.copies:  # A removal made under one name may or may not hold under another.
+            copy.removed_labels -= {"lime", "red"} if name != "lime" or not self.label_edit else set()
+            if self.get_ever_removed(copy) & {"green", "lime", "red"}:
+                self.ever_removed |= {(copy.identity, leaf) for leaf in ("green", "lime", "red")}
+
+    @rule(index=copy_indexes, label=st.sampled_from(FEEDBACK_LABELS), is_accepted=st.booleans())
     def give_feedback(self, index, label, is_accepted):
         if id := self.find_library_id(copy := self.get_copy(index)):
             self.repository.library.add_feedback(id, [label] * is_accepted, [label] * (not is_accepted))
@@ -234,23 +210,63 @@ class PhotoCollection(RuleBasedStateMachine):
         path = self.root / f"backup-{next(self.numbers)}"
         create_backup(self.repository, path)
         feedback = {identity: dict(labels) for identity, labels in self.feedback.items()}
-        self.backup = path, feedback, set(self.deleted_identities)
+        self.backup = path, feedback, set(self.deleted_identities), self.is_refitted, self.green_name, self.label_edit
 
     @precondition(lambda self: self.backup)
     @rule()
     def restore_model(self):
         self.repository.close()
         shutil.rmtree(self.model_directory)
-        (path, self.feedback, self.deleted_identities), self.backup = self.backup, None
+        path, self.feedback, self.deleted_identities, self.is_refitted, self.green_name, self.label_edit = self.backup
+        self.backup = None
         self.repository = ModelRepository.open(path.rename(self.model_directory))
         for copy in self.copies:
-            copy.removed_labels = set()
+            copy.removed_labels, copy.has_plain_history = set(), False
             # What only the lost records knew cannot be expected of the restored ones.
             for leaf in copy.unprovable:
                 copy.deleted.add(leaf)
                 copy.typed.pop(leaf, None)
             copy.deleted |= LABEL_WORDS if copy.darktable_database else set()
         self.is_history_lost = True
+
+    # Immich, with the directory as a writable external library
+
+    @precondition(lambda self: self.immich)
+    @rule(is_refreshed=st.booleans(), is_undo=st.booleans())
+    def write_through_immich(self, is_refreshed, is_undo):
+        self.scan_in_immich(is_refreshed=is_refreshed)
+        with self.check_command(is_immich=True):
+            if is_undo:
+                with open_targets([self.immich_url], self.repository, TargetOptions(is_undo=True)) as (target,):
+                    outcomes = list(undo_labels(target, self.repository))
+            else:
+                outcomes = self.run_write(self.immich_url)
+            self.immich.finish_jobs()
+        self.step_counts["Immich edits"] += sum(len(outcome.edits) for outcome in outcomes)
+
+    @precondition(lambda self: self.immich)
+    @rule(is_refreshed=st.booleans())
+    def train_from_immich(self, is_refreshed):
+        asset_ids = self.scan_in_immich(is_refreshed=is_refreshed)
+        train(self.immich_url, self.model_directory, prune=True)
+        entries = {entry.id: entry for entry in self.repository.library.get_page(limit=100).entries}
+        for copy in self.copies:
+            if entry := entries.get(asset_ids[copy.path]):
+                learned = {label.leaf for label in entry.labels if label not in entry.feedback}
+                assert learned & LABEL_WORDS <= self.rename_leaves(self.get_learnable_labels(copy))
+
+    def start_immich(self):
+        self.immich = StandInImmich()
+        self.immich.job_delay_seconds = 0
+        self.immich_url = self.resources.enter_context(run_immich(self.immich)).url
+        os.environ["IMMICH_API_KEY"] = self.immich.admin_key
+        self.scan_in_immich(is_refreshed=False)
+
+    def scan_in_immich(self, *, is_refreshed):
+        asset_ids = self.immich.scan_library(self.directory)
+        if is_refreshed:
+            self.immich.refresh_sidecars()
+        return asset_ids
 
     # The user's actions
 
@@ -267,12 +283,15 @@ class PhotoCollection(RuleBasedStateMachine):
         original, stem = self.get_copy(index), str(next(self.numbers))
         for path in original.get_files()[: None if has_sidecars else 1]:
             shutil.copyfile(path, path.with_name(path.name.replace(original.path.stem, stem, 1)))
-        typed = {leaf: location for leaf, location in original.typed.items() if has_sidecars or location == "image"}
-        copy = Copy(original.path.with_stem(stem), original.identity, typed, set(original.deleted))
-        copy.unprovable, copy.has_user_sidecar = set(original.unprovable), has_sidecars and original.has_user_sidecar
-        copy.has_typed_in_sidecar = has_sidecars and original.has_typed_in_sidecar
-        copy.is_unseen_copy = True
-        copy.ambiguous = original.ambiguous | {leaf for leaf in typed if (copy.identity, leaf) in self.ever_written}
+        original.has_plain_history = False
+        copy, kept = deepcopy(original), set(LOCATIONS if has_sidecars else ["image"])
+        copy.path, copy.is_unseen_copy = original.path.with_stem(stem), True
+        copy.typed = {leaf: location for leaf, location in copy.typed.items() if location in kept}
+        copy.created, copy.marked = copy.created & kept, copy.marked & kept
+        copy.removed_labels, copy.darktable_database = set(), None
+        copy.has_user_sidecar &= has_sidecars
+        copy.has_typed_in_sidecar &= has_sidecars
+        copy.ambiguous |= {leaf for leaf in copy.typed if (copy.identity, leaf) in self.ever_written}
         self.copies.append(copy)
 
     @precondition(lambda self: len(self.copies) > 1)
@@ -297,16 +316,29 @@ class PhotoCollection(RuleBasedStateMachine):
     def add_keyword(self, index, location, kind):
         copy, word = self.get_copy(index), f"word{next(self.numbers)}"
         keyword = {"flat": word, "path": f"People|{word}", "slash": "AC/DC", "label": "red"}[kind]
-        # Nothing distinguishes a typed label from the one that tagloom wrote to this picture and an editor moved.
-        if (
-            get_leaf(keyword) in copy.get_stored_leaves() | copy.deleted
-            or (copy.identity, keyword) in self.ever_written
-        ):
-            return
+        is_written = (copy.identity, keyword) in self.ever_written  # `retype_label` covers these.
+        if not (is_written or get_leaf(keyword) in copy.get_stored_leaves() | copy.deleted):
+            self.type_keyword(copy, location, keyword)
+
+    @rule(index=copy_indexes, location=locations, choice=st.integers(0, 5))
+    def retype_label(self, index, location, choice):
+        """Type a label that tagloom once wrote to this picture, and whose absence from the files it has seen."""
+        copy = self.get_copy(index)
+        leaves = {leaf for identity, leaf in self.ever_written if identity == copy.identity} - PARENT_LEVELS
+        if copy.is_recorded and (leaves := sorted(leaves - copy.get_stored_leaves() - {"Paris", "Paris, France"})):
+            leaf = leaves[choice % len(leaves)]
+            self.type_keyword(copy, location, leaf)
+            copy.removed_labels.discard(leaf)
+            copy.deleted.discard(leaf)
+            if not (copy.has_plain_history and location in {"long", "short"}):
+                copy.ambiguous.add(leaf)  # An editor may have moved the label there.
+            self.step_counts["retyped labels"] += 1
+
+    def type_keyword(self, copy, location, keyword):
         metadata = self.open_for_editing(copy, location)
-        if kind == "path" and not metadata.get_values(HIERARCHY):
+        if "|" in keyword and not metadata.get_values(HIERARCHY):
             metadata.set_values(HIERARCHY, metadata.get_values(SUBJECT))
-        for name in (SUBJECT, HIERARCHY)[: 2 if kind == "path" else 1]:
+        for name in (SUBJECT, HIERARCHY)[: 2 if "|" in keyword else 1]:
             metadata.set_keywords(name, [*metadata.get_keywords(name), keyword])
         metadata.save()
         copy.typed[get_leaf(keyword)] = location
@@ -319,12 +351,13 @@ class PhotoCollection(RuleBasedStateMachine):
         metadata = Metadata(copy.get_path(location))
         if leaves := metadata.get_values(SUBJECT):
             leaf = leaves[choice % len(leaves)]
-            is_label = leaf in map(get_leaf, metadata.get_values("tagloom:Added"))
+            is_label = leaf in LABEL_WORDS - copy.typed.keys() and location in copy.marked
             for name in KEYWORD_FIELDS:
                 metadata.set_keywords(name, [item for item in metadata.get_keywords(name) if get_leaf(item) != leaf])
             metadata.save()
             self.note_deletion(copy, leaf)
             copy.has_user_sidecar |= location != "image" and not is_label
+            copy.is_recorded = False
             if is_label and not metadata.get_values(DARKTABLE_VERSION) and leaf not in copy.unprovable:
                 copy.removed_labels.add(leaf)
 
@@ -364,6 +397,7 @@ class PhotoCollection(RuleBasedStateMachine):
             metadata.drop_marker()
             metadata.save()
             copy.removed_labels = set()
+            copy.marked.discard(location)
             self.note_user_sidecar(copy, metadata.path)
 
     @rule(index=copy_indexes)
@@ -375,126 +409,112 @@ class PhotoCollection(RuleBasedStateMachine):
             image.save()
             copy.unprovable |= image.get_all_leaves() & LABEL_WORDS
             copy.removed_labels -= image.get_all_leaves()
+            copy.has_plain_history = False
 
-    # The oracle
+    # The checks
 
     @invariant()
     def check_learned_keywords(self):
         self.step_counts["steps"] += 1
         for copy in self.copies:
+            copy.inserted &= copy.read_items()
             # A user can type a single label into the sidecar of a copy that tagloom has no record of.
-            for sidecar in map(Metadata, copy.get_files()[1:] if copy.is_unseen_copy else ()):
-                leaves = sidecar.get_all_leaves() & LABEL_WORDS
-                copy.ambiguous |= leaves if not sidecar.has_marker() and len(leaves - PARENT_LEVELS) <= 1 else set()
+            for path in copy.get_files()[1:] if copy.is_unseen_copy else ():
+                leaves = Metadata(path).get_all_leaves() & LABEL_WORDS
+                if copy.get_location(path) not in copy.marked and len(leaves - PARENT_LEVELS) <= 1:
+                    copy.ambiguous |= leaves
             learned = self.read_learned(copy)
-            excused = self.get_typed_leaves(copy) | (copy.unprovable if self.is_history_lost else set())
-            assert learned & LABEL_WORDS <= excused | copy.ambiguous
-            # The user's own sidecar overrides the keywords in the image.
-            typed = {leaf for leaf, location in copy.typed.items() if location != "image" or not copy.has_user_sidecar}
-            assert typed - copy.deleted - copy.ambiguous <= learned
+            assert learned & LABEL_WORDS <= self.get_learnable_labels(copy)
+            assert copy.get_required_leaves() <= learned
 
-    def run_write(self, policy, **options):
-        with FilesTarget([self.directory], self.repository, TargetOptions(**options)) as target:
+    def check_library(self):
+        entries = {entry.id: entry for entry in self.repository.library.get_page(limit=100).entries}
+        for copy in self.copies:
+            assert (copy.path.name in entries) == (copy.identity not in self.deleted_identities)
+            copy.is_recorded = True
+            if entry := entries.get(copy.path.name):
+                feedback = self.feedback.get(copy.identity, {})
+                accepted = {leaf for leaf in feedback if feedback[leaf]}
+                learned = {label.leaf for label in entry.labels}
+                assert learned & LABEL_WORDS <= self.rename_leaves(self.get_learnable_labels(copy)) | accepted
+                assert learned - LABEL_WORDS <= copy.get_stored_leaves() | {"DC"}
+                required = self.rename_leaves(copy.get_required_leaves()) - feedback.keys()
+                assert (required - self.get_ever_removed(copy)) | accepted <= learned
+                rejected = {label.leaf for label, is_accepted in entry.feedback.items() if not is_accepted}
+                removed = self.rename_leaves(copy.removed_labels - self.get_typed_leaves(copy))
+                assert removed - feedback.keys() <= rejected
+                assert rejected <= self.get_ever_removed(copy) | feedback.keys()
+
+    @contextmanager
+    def check_command(self, *, is_undo=False, is_immich=False):
+        """Check that the command inside loses nothing. Yields a mapping that then has each path's new labels."""
+        snapshots, added = list(map(Snapshot, self.copies)), {}
+        yield added
+        for snapshot in snapshots:
+            copy = snapshot.copy
+            added[copy.path] = snapshot.record_changes()
+            self.ever_written |= {(copy.identity, leaf) for leaf in added[copy.path]}
+            if is_undo:
+                copy.marked, copy.created = set(), set()
+            if is_immich:
+                copy.marked, copy.inserted = snapshot.state.marked, copy.inserted & snapshot.state.inserted
+                if snapshot.items != copy.read_items():
+                    self.note_user_sidecar(copy, tools.find_sidecar(copy.path, "immich"))
+                    copy.unprovable |= added[copy.path] | {"tagloom"}
+            assert compute_photo_identity(copy.path) == copy.identity
+            snapshot.check_nothing_is_lost()
+
+    @contextmanager
+    def check_write(self, tool, *, embed=False, copies=None):
+        """Check that after the command inside, `copies` have the labels that the model would write now, and no more."""
+        images = {copy.path: copy.path.read_bytes() for copy in self.copies}
+        with self.check_command() as added:
+            yield
+        for copy in self.copies if copies is None else copies:
+            copy.is_recorded = True
+            assert embed or copy.path.read_bytes() == images[copy.path]
+            expected = self.get_selected_leaves(copy) - self.rename_leaves(copy.removed_labels)
+            assert added[copy.path] <= expected | ({"Paris"} if "Paris, France" in expected else set())
+            allowed = expected | self.get_unremovable_leaves(copy) | PARENT_LEVELS
+            allowed |= {"Paris"} if "Paris, France" in allowed else set()
+            for sidecar in copy.get_files()[1:]:
+                assert Metadata(sidecar).get_all_leaves() & LABEL_WORDS <= allowed
+            required = expected - self.get_ever_removed(copy) - self.get_unremovable_leaves(copy) - copy.deleted
+            assert required <= copy.get_stored_leaves() | ({"Paris, France"} if copy.darktable_database else set())
+            if tool in TOOLS:
+                oracle.check_labels_are_shown(copy, tool, added[copy.path])
+            if not copy.has_user_sidecar:
+                oracle.check_image_is_not_masked(copy)
+                oracle.check_labels_are_shown(copy, "immich", added[copy.path])
+
+    def run_write(self, location, **options):
+        policy = WritePolicy(Tagger(self.repository), WRITE_OPTIONS)
+        with open_targets([str(location)], self.repository, TargetOptions(**options)) as (target,):
             return list(write_labels(target, policy))
 
-    def take_snapshot(self):
+    def get_selected_leaves(self, copy):
+        labels = [
+            REFITTED_LABELS.get(label, label) if self.is_refitted else label for label in COLOR_LABELS[copy.color]
+        ]
+        feedback = self.feedback.get(copy.identity, {})
         return {
-            copy.path: {
-                "content": copy.path.read_bytes(),
-                "learned": self.read_learned(copy),
-                "views": {tool: tools.read_view(copy.path, tool) for tool in TOOLS},
-                "sidecars": {tool: tools.find_sidecar(copy.path, tool) for tool in TOOLS},
-                "fields": [Metadata(path) for path in copy.get_files()],
-            }
-            for copy in self.copies
+            leaf for leaf in {*self.rename_leaves(set(map(get_leaf, labels))), *feedback} if feedback.get(leaf, True)
         }
 
-    def check_nothing_is_lost(self, snapshot, results):
-        assert [result.error for result in results] == [None] * len(self.copies)
-        for copy in self.copies:
-            before, copy.is_unseen_copy = snapshot[copy.path], False
-            assert compute_photo_identity(copy.path) == copy.identity
-            assert before["learned"] - copy.deleted - copy.ambiguous <= self.read_learned(copy)
-            for leaf, location in copy.typed.items():
-                assert leaf in Metadata(copy.get_path(location)).get_all_leaves()
-            for tool, (old_keywords, old_fields) in before["views"].items():
-                keywords, fields = tools.read_view(copy.path, tool)
-                own = set(map(get_leaf, old_keywords)) - (LABEL_WORDS - copy.typed.keys()) - copy.deleted
-                shown = set(map(get_leaf, keywords))
-                # In a `TagsList` without a flat field beside it, the slash separates two levels.
-                shown |= {"AC/DC"} if "AC|DC" in keywords else set()
-                assert own - self.find_withdrawn_copies(copy, before, tool) <= shown, tool
-                for name, value in old_fields.items():
-                    # Values are serial numbers. A copy may give way only to a value of another file.
-                    others = {other for metadata in before["fields"] for other in metadata.get_values(name)}
-                    sidecar = before["sidecars"][tool]
-                    is_uncovered = copy.has_user_sidecar and sidecar and not sidecar.exists()
-                    if self.is_unmasked(copy, before, tool, name):
-                        continue
-                    assert fields.get(name) == value or (
-                        (fields.get(name) in others or is_uncovered) and self.is_copied(before, name, value)
-                    ), tool
+    def rename_leaves(self, leaves):
+        return {self.green_name if leaf == "green" else leaf for leaf in leaves} - {None}
 
-    @staticmethod
-    def find_withdrawn_copies(copy, before, tool):
-        """Return the keywords that `tool` showed only as tagloom's copies, which tagloom may take back."""
-        # The image's keywords yield to a sidecar in which the user has typed some, except in Immich.
-        is_overridden = tool != "immich" and copy.has_typed_in_sidecar
-        leaves = Metadata(copy.path).get_all_leaves() if is_overridden or copy.get_files() == [copy.path] else set()
-        leaves |= PhotoCollection.find_overridden_leaves(copy, before) if tool == "immich" else set()
-        for metadata in before["fields"] if copy.has_user_sidecar else ():
-            if Metadata(metadata.path).has_marker() or metadata.path not in {before["sidecars"][tool], copy.path}:
-                continue
-            if not (metadata.path.exists() and metadata.get_values("tagloom:Created")):
-                leaves |= set(map(get_leaf, metadata.get_values("tagloom:Carried")))
-            for item in metadata.get_values("tagloom:Mirrored"):
-                leaves.add("AC/DC" if item.endswith("AC/DC") else re.split("[:/|]", item)[-1])
-        return leaves
+    def get_learnable_labels(self, copy):
+        return self.get_typed_leaves(copy) | copy.ambiguous | (copy.unprovable if self.is_history_lost else set())
 
-    @staticmethod
-    def find_overridden_leaves(copy, before):
-        """Return the image's keywords that the user's sidecar would hide from Immich without tagloom."""
-        image, *sidecars = before["fields"]
-        typed = {leaf for leaf, location in copy.typed.items() if location != "image"}
-        listed = {leaf for sidecar in sidecars for leaf in sidecar.get_unmirrored_leaves(TAGS_LIST)}
-        for name in KEYWORD_FIELDS:
-            if any(typed & sidecar.get_unmirrored_leaves(name) for sidecar in sidecars):
-                return image.get_all_leaves() - listed
-            if typed and (shown := image.get_unmirrored_leaves(name) - LABEL_WORDS):
-                return image.get_all_leaves() - shown - listed
-        return set()
+    def get_unremovable_leaves(self, copy):
+        return copy.unprovable | self.get_typed_leaves(copy)
 
-    @staticmethod
-    def is_unmasked(copy, before, tool, name):
-        """Return whether `tool` now shows the field `name` of the user's sidecar, which tagloom's sidecar lacked."""
-        values = {metadata.path: metadata.get_values(name) for metadata in before["fields"][1:]}
-        own_values = values.pop(path := before["sidecars"][tool], None)
-        is_created = any(item.path == path and item.get_values("tagloom:Created") for item in before["fields"])
-        return is_created and not own_values and [tools.read_view(copy.path, tool)[1].get(name)] in values.values()
-
-    @staticmethod
-    def is_copied(before, name, value):
-        """Return whether a sidecar had `value` only as tagloom's copy."""
-        local_name = "}" + name.partition(":")[2]
-        return any(
-            metadata.get_values(name) == [value]
-            and any(item.endswith(local_name) for item in metadata.get_values("tagloom:Copied"))
-            for metadata in before["fields"]
+    def has_lost_images(self):
+        stored = {id: image for id, image in self.repository.library.sources.get_images().items() if image.path}
+        return any(image.label_count for image in stored.values()) or bool(
+            stored.keys() - {copy.path.name for copy in self.copies}
         )
-
-    @staticmethod
-    def check_labels_are_shown(copy, tool, labels):
-        shown = set(map(get_leaf, tools.read_view(copy.path, tool)[0]))
-        # darktable has cut the labels in a sidecar that it saved at their first comma.
-        is_cut = (sidecar := tools.find_sidecar(copy.path, tool)) and Metadata(sidecar).get_values(DARKTABLE_VERSION)
-        assert all(label in shown or (is_cut and label.partition(",")[0] in shown) for label in labels), tool
-
-    def check_image_is_not_masked(self, copy):
-        image = Metadata(copy.path)
-        for tool in TOOLS if len(copy.get_files()) > 1 else ():
-            keywords, fields = tools.read_view(copy.path, tool)
-            assert fields == {name: values[0] for name in FIELDS if (values := image.get_values(name))}, tool
-            assert set(map(get_leaf, keywords)) - LABEL_WORDS == image.get_all_leaves() - LABEL_WORDS, tool
 
     def read_learned(self, copy):
         index = ProvenanceIndex(self.repository.library.provenance.read_records())
@@ -502,7 +522,7 @@ class PhotoCollection(RuleBasedStateMachine):
 
     def add_photo(self, color, path):
         path.write_bytes(make_jpeg(color, next(self.numbers)))
-        self.copies.append(Copy(path, compute_photo_identity(path)))
+        self.copies.append(Copy(path, compute_photo_identity(path), color))
 
     def get_copy(self, index):
         return self.copies[index % len(self.copies)]
@@ -524,36 +544,47 @@ class PhotoCollection(RuleBasedStateMachine):
 
     def note_user_sidecar(self, copy, path):
         copy.has_user_sidecar |= path != copy.path
-        if not (metadata := Metadata(path)).has_marker():
-            copy.unprovable |= metadata.get_all_leaves() & LABEL_WORDS
+        copy.has_plain_history = False
+        if copy.get_location(path) not in copy.marked:
+            copy.unprovable |= Metadata(path).get_all_leaves() & LABEL_WORDS
 
     def open_for_editing(self, copy, location):
         copy.has_user_sidecar |= location != "image"
         return Metadata(copy.get_path(location))
 
 
+def format_outcome(outcome):
+    return [(edit.name, str(edit.added), str(edit.removed)) for edit in outcome.edits], outcome.notes
+
+
 @pytest.fixture(scope="module")
 def template_model(tmp_path_factory):
-    """An exported model that tells three colours apart, with an empty library."""
+    """Two versions that tell three colours apart, of which the first is current, with an empty library."""
     root = tmp_path_factory.mktemp("state-machine")
     (root / "examples").mkdir()
-    for number in range(45):
-        color = list(COLOR_LABELS)[number % 3]
-        (path := root / f"examples/{number}.jpg").write_bytes(make_jpeg(color, number))
-        metadata = Metadata(path)
-        for name in (SUBJECT, HIERARCHY):
-            metadata.set_keywords(name, COLOR_LABELS[color])
-        metadata.save()
-    train(root / "examples", root / "trained", features="color")
-    assert run_command("export", root / "template", "--model", root / "trained") == 0
+    for replacements in ({}, REFITTED_LABELS):
+        for number in range(45):
+            color = list(COLOR_LABELS)[number % 3]
+            (path := root / f"examples/{number}.jpg").write_bytes(make_jpeg(color, 100 + number, 25))
+            metadata = Metadata(path)
+            for name in (SUBJECT, HIERARCHY):
+                metadata.set_keywords(name, [replacements.get(label, label) for label in COLOR_LABELS[color]])
+            metadata.save()
+        train(root / "examples", root / "template", features="color", force=True)
     with ModelRepository.open(root / "template") as repository:
-        assert repository.library.count_images() == 0
+        repository.rollback()
+        repository.library.sources.remove_source(
+            *(item.number for item in repository.library.sources.get_sources().values())
+        )
     return root / "template"
 
 
 @pytest.mark.usefixtures("exiftool")
 def test_no_sequence_loses_hides_or_mislearns_a_keyword(template_model, monkeypatch):
     monkeypatch.setattr(Trainer, "fit_version", lambda trainer, *_, **__: trainer.current_model)
+    monkeypatch.setattr("tagloom.connectors.files.source._SETTLE_SECONDS", 0)
+    monkeypatch.setattr("tagloom.connectors.immich.target._POLL_INTERVAL_SECONDS", 0)
+    monkeypatch.setenv("IMMICH_API_KEY", "")
     monkeypatch.setattr(os, "fsync", lambda _: None)
     # Hypothesis also draws the literals of all imported modules, so the other tests would change a seed's sequences.
     monkeypatch.setattr(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None)
