@@ -9,7 +9,7 @@ import pytest
 from tagloom.connectors.immich.client import WRITE_PERMISSIONS
 from tagloom.repository import ModelRepository
 from tests.support.immich import ForwardingBackend, ImmichUser, StandInImmich, run_immich
-from tests.support.uploads import make_photo
+from tests.support.uploads import make_photo, run_command
 
 REAL_URL = os.environ.get("IMMICH_TEST_URL")
 
@@ -66,3 +66,9 @@ def repository(drawn_model, tmp_path):
     """A model that was trained on a table, and knows nothing of the server."""
     with ModelRepository.open(shutil.copytree(drawn_model, tmp_path / "model")) as opened:
         yield opened
+
+
+@pytest.fixture
+def run(server, repository):
+    """Run a command on the server and return its exit status."""
+    return lambda command, *options: run_command(command, server.url, "--model", repository.path, *options)

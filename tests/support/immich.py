@@ -99,6 +99,7 @@ class StandInImmich:
             ("GET users/me", "user.read", lambda: {"id": self.user_id}),
             ("POST search/metadata", "asset.read", lambda: self._search_assets(body)),
             ("POST assets", "asset.upload", lambda: self._upload_asset(request)),
+            ("PUT assets", "asset.update", lambda: [self._update_asset(self.assets[id], body) for id in body["ids"]]),
             ("DELETE assets", "asset.delete", lambda: self._delete_assets(body)),
             (f"GET assets/{_UUID}", "asset.read", lambda id: self._format_asset(self._get_asset(id), with_tags=True)),
             (f"PUT assets/{_UUID}", "asset.update", lambda id: self._update_asset(self.assets[id], body)),
@@ -249,7 +250,7 @@ class StandInImmich:
     def _update_asset(self, asset: _Asset, body: dict[str, Any]) -> None:
         if "dateTimeOriginal" in body:
             asset.taken_at = body["dateTimeOriginal"]
-        asset.is_locked = body.get("visibility") == "locked"
+        asset.duplicate_id = body.get("duplicateId", asset.duplicate_id)
         asset.exif |= body
         asset.updated_at = datetime.now(UTC)
 
@@ -440,6 +441,10 @@ class ImmichUser:
 
     def get_tags(self, asset_id: str) -> set[str]:
         return {tag["value"] for tag in self.get_asset(asset_id)["tags"]}
+
+    def get_labels(self, asset_id: str) -> set[str]:
+        """Return the tags without tagloom's companions."""
+        return {value for value in self.get_tags(asset_id) if not value.startswith("tagloom/")}
 
     def get_tag_id(self, value: str) -> str:
         return str(self.request("PUT", "tags", {"tags": [value]})[0]["id"])

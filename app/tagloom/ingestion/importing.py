@@ -190,16 +190,15 @@ class SourceImporter:
         self, batch: Sequence[SourceImage], known: set[Fingerprint]
     ) -> tuple[list[SourceImage], _Encodings]:
         """Return the images of `batch` to store, and the encodings of those photos that the library lacks."""
-        ready, unread = [], []
-        for image in batch:
-            (ready if image.is_complete and image.fingerprint in known else unread).append(image)
+        ready = {image.name: image for image in batch if image.is_complete and image.fingerprint in known}
+        unread = [image for image in batch if image.name not in ready]
         with TemporaryDirectory() as directory:
             files = {}
-            for image, result in zip(unread, self.scan.load_images(unread, Path(directory)), strict=True):
-                if isinstance(result, Exception):
-                    self._skip_image(image, result)
+            for image, file in zip(unread, self.scan.load_images(unread, Path(directory)), strict=True):
+                if isinstance(file, Exception):
+                    self._skip_image(image, file)
                 else:
-                    files[image.name] = result
+                    files[image.name] = file
             loaded = self._exclude_deleted([image for image in unread if image.name in files])
             known = self._find_known_fingerprints(loaded)
             originals = {image.fingerprint: image for image in reversed(loaded) if image.fingerprint not in known}
@@ -210,7 +209,7 @@ class SourceImporter:
             is_modified = image.path and get_file_stamp(image.path) != image.stamp
             results[image.fingerprint] = ImageNotReadyError() if is_modified else result
         decoded, encodings = self._collect_encodings(loaded, results)
-        return ready + decoded, encodings
+        return [*ready.values(), *decoded], encodings
 
     def _collect_encodings(
         self, images: Sequence[SourceImage], results: Mapping[Fingerprint | None, EncodingResult]

@@ -8,13 +8,13 @@ from functools import partial
 from typing import BinaryIO
 
 from tagloom.annotation.tagger import Tagger
+from tagloom.connectors.files.keywords import read_upload_keywords
 from tagloom.errors import NotFoundError, TagloomError, UsageError
 from tagloom.images import compute_content_hash, make_thumbnail
 from tagloom.labels import Label, validate_label
 from tagloom.library import EncodedImage, ImageRecord, Library, LibraryEntry, validate_id
 from tagloom.metadata.capture import CaptureMetadata
 from tagloom.metadata.embedded import EmbeddedMetadata, read_embedded_metadata
-from tagloom.metadata.photo_keywords import read_upload_keywords
 
 _HASH_DIGITS_IN_ID = 16
 

@@ -69,7 +69,7 @@ class ImmichRecords:
         self.by_asset = {id: TagRecord.model_validate_json(text) for id, text in self._stored_texts.items()}
         self._staged_ids: set[str] = set()
         self._ids_by_key: dict[object, set[str]] = defaultdict(set)
-        former_ids = {}
+        former_ids: dict[str, str] = {}
         for id, record in self.by_asset.items():
             former_ids |= record.written
             self._index_record(id, record)
