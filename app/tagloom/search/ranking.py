@@ -40,7 +40,8 @@ _COPY_COSINE = 0.95
 _MAX_EXCLUSIONS = 8
 _FIRST_EXCLUSION_DEPTH = 1024
 _LABEL_BONUS = 0.1
-"""Added to the cosine of an image that has the labels named in a text, times the fraction of its words they cover."""
+"""Added to the cosine of an image that has the labels named in a text, times the fraction of its words they cover. A
+proper name earns all of it, since the encoder cannot see whom or what it denotes."""
 _GENERIC_TEXT = "image"
 _GENERIC_TEXT_WEIGHT = 0.19
 """Nonsense embeds near `_GENERIC_TEXT`, and so has a high cosine with every image. This is the regression slope of a
@@ -185,9 +186,10 @@ class Ranker:
             return
         embedding, min_cosine = self._embed_text(text)
         if 0 < coverage < 1:
-            ranking.add_neighbors(
-                "text", embedding, min_cosine, within_rows=labeled_rows, bonus=_LABEL_BONUS * coverage
-            )
+            bonus = _LABEL_BONUS * coverage
+            if proper_names := [names for names in matches if self._is_proper_name(names[0])]:
+                labeled_rows, bonus = self._find_labeled_rows(proper_names), _LABEL_BONUS
+            ranking.add_neighbors("text", embedding, min_cosine, within_rows=labeled_rows, bonus=bonus)
         ranking.add_neighbors("text", embedding, min_cosine)
 
     def _find_matching_rows(self, phrase: str, matcher: LabelMatcher) -> IntArray:
@@ -222,6 +224,11 @@ class Ranker:
             name = starter.labels[column].name  # The singular or plural of `text`.
             return (name,) if len(self._indexes.find_columns(name)) else ()
         return names
+
+    def _is_proper_name(self, name: str) -> bool:
+        """Return whether the label `name` is outside the starter's everyday words, as a person's name is."""
+        starter = self._indexes.model.starter
+        return len(name) > 1 and starter is not None and starter.get_column(name) is None
 
     def _find_columns(self, names: Spellings) -> IntArray:
         return np.unique(np.concatenate([self._indexes.find_columns(name) for name in names]))
