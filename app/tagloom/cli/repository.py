@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tagloom.cli.options import ModelOption
-from tagloom.cli.terminal import print_result, show_progress
+from tagloom.cli.terminal import print_result, print_warning, show_progress
 from tagloom.errors import UsageError
 
 DestinationArgument = Annotated[
@@ -23,6 +23,11 @@ def export(destination: DestinationArgument = None, model: ModelOption = None, o
     destination = _select_destination(destination, out)
     with ModelRepository.open(model) as repository:
         print_result(f"Exported version {export_model(repository, destination)} to {destination}.")
+        if repository.has_library and repository.library.get_terms():
+            print_warning(
+                "The export does not hold the vocabulary's terms. To copy them, run tagloom labels export FILE, "
+                f"then tagloom labels import FILE --model {destination}"
+            )
 
 
 def backup(destination: DestinationArgument = None, model: ModelOption = None, out: OutOption = None) -> None:

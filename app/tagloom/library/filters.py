@@ -1,14 +1,12 @@
-"""Filtering images: matching rows, sorted pages and facet counts.
+"""Filtering images: matching rows, sorted pages and label counts.
 
 Conditions on columns run in SQL. The rows of each label are read from an index and combined in NumPy, which is several
 times faster than joining them when a label covers much of the library.
 """
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import date, timedelta
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -19,7 +17,7 @@ from sqlalchemy import ColumnElement, Connection, Select, func, select, tuple_
 from tagloom.arrays import IntArray
 from tagloom.errors import UsageError
 from tagloom.labels import Label, escape_unstorable, fold_text
-from tagloom.library.database import aggregate_integers, is_in, parse_integers, read_sorted_integers, sort_distinct
+from tagloom.library.database import aggregate_integers, is_in, parse_integers, read_sorted_integers
 from tagloom.library.queries import read_entries
 from tagloom.library.records import EntryPage, ImageFilter, LibraryEntry, Rows, SortKey
 from tagloom.library.schema import PRESENT_STATES, image_labels, images, labels
@@ -27,8 +25,6 @@ from tagloom.library.vocabulary import format_search_path, read_labels
 
 # Up to this many rows are cheaper to look up and sort than to find by scanning an index in sort order.
 _MAX_LOOKUP_ROWS = 4_000
-_SECONDS_PER_DAY = 86_400
-_EPOCH = date(1970, 1, 1)
 _MAX_ROW = 2**63 - 1
 _IS_PRESENT = image_labels.c.state.in_(PRESENT_STATES)
 
@@ -85,38 +81,8 @@ class ImageSelection:
         is_complete = not after and len(rows) <= limit
         return EntryPage(entries, next_cursor, len(entries) if is_complete else self.count_images())
 
-    def count_by_directory(self) -> dict[str, int]:
-        counts: Counter[str] = Counter()
-        for directory, image_count in Counter(id[: id.rfind("/") + 1] for id in self._read_column(images.c.id)).items():
-            prefix = ""
-            for component in directory.split("/")[:-1]:
-                prefix += f"{component}/"
-                counts[prefix] += image_count
-        return dict(sorted(counts.items()))
-
-    def count_by_day(self) -> dict[date | None, int]:
-        times = self._read_column(images.c.taken_at)
-        days = Counter(time // _SECONDS_PER_DAY for time in times if time is not None)
-        counts: dict[date | None, int] = {}
-        for day in sorted(days):
-            with suppress(OverflowError):  # A day outside the years 1 to 9999 counts as undated.
-                counts[_EPOCH + timedelta(days=day)] = days[day]
-        if undated_count := len(times) - sum(counts.values()):
-            counts[None] = undated_count
-        return counts
-
     def count_by_label(self) -> dict[Label, int]:
         return {label: len(rows) for label, rows in self.read_rows_by_label().items()}
-
-    def count_by_branch(self) -> dict[tuple[str, ...], int]:
-        members: dict[tuple[str, ...], list[IntArray]] = defaultdict(list)
-        displayed_nodes: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for label, rows in self.read_rows_by_label().items():
-            node: tuple[str, ...] = ()
-            for level in label.levels:
-                node = displayed_nodes.setdefault((*node, fold_text(level)), (*node, level))
-                members[node].append(rows)
-        return {node: len(sort_distinct(np.concatenate(members[node]))) for node in sorted(members)}
 
     def _iter_matches(self, query: Select[Any], limit: int) -> Iterator[int]:
         """Yield at least the first `limit` matching rows of an ordered query on `images`."""
@@ -130,10 +96,6 @@ class ImageSelection:
             candidates = np.array(batch)
             yield from candidates[np.isin(candidates, self.rows)].tolist()
             offset, batch_size = offset + batch_size, 2 * batch_size
-
-    def _read_column(self, column: ColumnElement[Any]) -> Sequence[Any]:
-        conditions = self._conditions if self._is_sql_only else [is_in(images.c.row, self.rows)]
-        return self._connection.scalars(select(column).where(*conditions)).all()
 
     def _read_label_rows(self, names: Iterable[str]) -> IntArray:
         """Return the sorted rows that have a label matching any of `names`."""
