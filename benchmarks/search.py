@@ -49,8 +49,10 @@ def time_call(function: Callable[[], object]) -> float:
     return time.perf_counter() - started_at
 
 
-def measure_searches(client: httpx.Client, size: int, tags: list[str]) -> Measurements:
-    """Return the median latency of each kind of request for one page."""
+def measure_searches(
+    client: httpx.Client, size: int, tags: list[str], get_time: Callable[[], float] = time.perf_counter
+) -> Measurements:
+    """Return the median duration, by the clock `get_time`, of each kind of request for one page."""
     image_id, frequent, rare = format_image_id(7), tags[0], tags[-1]
     one_year = {"taken_after": "2011", "taken_before": "2012"}
     requests: dict[str, tuple[str, dict[str, Any]]] = {
@@ -64,8 +66,13 @@ def measure_searches(client: httpx.Client, size: int, tags: list[str]) -> Measur
         "by text": ("/similar", {"text": "a quiet afternoon"}),
         "by text, in one year": ("/similar", {"text": "a quiet afternoon", **one_year}),
         "by text that names a label": ("/similar", {"text": frequent}),
+        "by text, with an exclusion": ("/similar", {"text": f'a quiet afternoon -"{frequent}"'}),
         "images with a predicted tag": ("/images", {"with_tag": frequent, "predicted": True}),
         "images, with their predictions": ("/images", {"untagged": True, "predictions": True}),
+        "images added since a date": ("/images", {"added_after": "2020"}),
+        "facets": ("/facets", {}),
+        "facets, with a tag": ("/facets", {"with_tag": frequent}),
+        "facets, untagged": ("/facets", {"untagged": True}),
         "audit": ("/audit", {}),
         "audit, with a tag": ("/audit", {"with_tag": frequent}),
         "review": ("/review", {}),
@@ -74,11 +81,11 @@ def measure_searches(client: httpx.Client, size: int, tags: list[str]) -> Measur
 
     def time_request(path: str, parameters: dict[str, Any]) -> float:
         client.post("/feedback", json={"id": image_id, "accept": ["benchmark"]}).raise_for_status()
-        page_size = {"limit" if path == "/images" else "top_k": _PAGE_SIZE}
-        started_at = time.perf_counter()
+        page_size = {} if path == "/facets" else {"limit" if path == "/images" else "top_k": _PAGE_SIZE}
+        started_at = get_time()
         page = get_json(client, path, **page_size, **parameters)
-        seconds = time.perf_counter() - started_at
-        if len(page["results"]) < min(_PAGE_SIZE, max(page["total"], 1)):
+        seconds = get_time() - started_at
+        if page_size and len(page["results"]) < min(_PAGE_SIZE, max(page["total"], 1)):
             raise RuntimeError(f"{path} with {parameters} returned {len(page['results'])} of {page['total']} results")
         return seconds
 
@@ -140,7 +147,7 @@ def measure_recall(client: httpx.Client, size: int) -> Measurements:
     return {f"recall@{_NEIGHBOR_COUNT}": statistics.mean(iter_hit_counts()) / _NEIGHBOR_COUNT}
 
 
-def measure_library(model_directory: Path, size: int) -> Measurements:
+def measure_library(model_directory: Path, size: int, *, only_requests: bool) -> Measurements:
     """Serve `model_directory`, whose library has `size` images, and return all measurements."""
     tags = [label.name for label in PhotoGenerator().tags]
     with run_tagloom(model_directory) as server:
@@ -151,14 +158,17 @@ def measure_library(model_directory: Path, size: int) -> Measurements:
             ),
             "build or load the score table, s": time_call(partial(get_json, client, "/similar", tag=tags[0])),
         }
-        measurements |= measure_stream(server) | measure_searches(client, size, tags)
-        return measurements | measure_recall(client, size) | measure_edits(client, size, tags)
+        measurements |= measure_searches(client, size, tags)
+        if only_requests:
+            return measurements
+        return measurements | measure_stream(server) | measure_recall(client, size) | measure_edits(client, size, tags)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="Multiples of 10,000.")
     parser.add_argument("--directory", help="Keep the library and its indexes here, and reuse them.")
+    parser.add_argument("--only-requests", action="store_true", help="Skip the stream, recall and bulk edits.")
     options = parser.parse_args()
     sizes, columns = sorted(options.sizes), []
     with nullcontext(options.directory) if options.directory else tempfile.TemporaryDirectory() as directory:
@@ -166,7 +176,7 @@ def main() -> None:
             print(f"Generating {size:,} images", file=sys.stderr)
             grow_library(Path(directory), size)
             print("Measuring", file=sys.stderr)
-            columns.append(measure_library(Path(directory), size))
+            columns.append(measure_library(Path(directory), size, only_requests=options.only_requests))
     print("| images | " + " | ".join(f"{size:,}" for size in sizes) + " |")
     print("| --- " * (len(sizes) + 1) + "|")
     for name in columns[0]:
