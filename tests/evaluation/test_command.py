@@ -85,7 +85,8 @@ def test_the_report_is_private_self_contained_and_shows_a_label_as_text(run_comm
     assert stat.S_IMODE(report.stat().st_mode) == 0o600
     assert markup in page.xpath("//th/text()")
     assert page.xpath("//polyline")
-    assert len(page.xpath("//circle")) == 60
+    assert len(page.xpath("//svg[contains(@aria-label, 'latent')]/circle")) == 60
+    assert page.xpath("//svg[@aria-label='Precision against coverage']/circle/title[.='min_precision 0.95']")
     assert {source[:16] for source in page.xpath("//@src | //@href")} == {"data:image/jpeg;"}
 
 

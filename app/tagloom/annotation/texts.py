@@ -119,7 +119,7 @@ def find_unencoded_phrases(library: Library, encoder: EncoderSpec, terms: Iterab
     """Return the phrases of `terms` for which the library has no vector."""
     phrases = dict.fromkeys(phrase for term in terms for phrase, _ in _list_phrases(term))
     batches = batched(phrases, _TERMS_PER_READ, strict=False)
-    stored = {phrase for batch in batches for phrase in library.read_text_vectors(_get_tower_key(encoder), batch)}
+    stored = {phrase for batch in batches for phrase in library.read_text_vectors(get_tower_key(encoder), batch)}
     return [phrase for phrase in phrases if phrase not in stored]
 
 
@@ -137,7 +137,7 @@ def encode_phrases(
             progress("Reading the terms", len(vectors), len(phrases))
             vectors.update(zip(part, starter.encode_names(part, encoder).astype(np.float16), strict=True))
         with suppress(StorageError):  # A read-only library is still served.
-            library.store_text_vectors(_get_tower_key(encoder), {phrase: vectors[phrase] for phrase in batch})
+            library.store_text_vectors(get_tower_key(encoder), {phrase: vectors[phrase] for phrase in batch})
     return vectors
 
 
@@ -160,7 +160,7 @@ def _compose_texts(library: Library, encoder: EncoderSpec, meanings: Sequence[Te
     for start in range(0, len(meanings), _TERMS_PER_READ):
         batch = meanings[start : start + _TERMS_PER_READ]
         phrases = {phrase for meaning in batch for phrase, _ in meaning.weighted_phrases}
-        stored = library.read_text_vectors(_get_tower_key(encoder), phrases)
+        stored = library.read_text_vectors(get_tower_key(encoder), phrases)
         stored |= encode_phrases(library, encoder, sorted(phrases - stored.keys()))
         stored = {phrase: vector.astype(np.float32) for phrase, vector in stored.items()}
         for row, meaning in enumerate(batch, start):
@@ -174,5 +174,6 @@ def _compose_texts(library: Library, encoder: EncoderSpec, meanings: Sequence[Te
     return TermTexts(meanings, names, vectors)
 
 
-def _get_tower_key(encoder: EncoderSpec) -> str:
+def get_tower_key(encoder: EncoderSpec) -> str:
+    """Return the key under which the library stores the text vectors of `encoder`."""
     return f"{encoder.text.name}:{encoder.text.tower.key}"

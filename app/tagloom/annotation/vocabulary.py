@@ -79,9 +79,10 @@ class ServedVocabulary:
             kind: np.flatnonzero([card.kind == kind for card in self.cards]) for kind in LABEL_KINDS
         }
         self._thresholds = np.array([card.threshold for card in self.model_labels], dtype=np.float32)
+        self.has_manual_threshold = np.zeros(len(self.model_labels), dtype=bool)
         for sources, term in zip(self._model_columns, self.card_terms, strict=True):
             if term and term.threshold is not None:
-                self._thresholds[sources] = term.threshold
+                self._thresholds[sources], self.has_manual_threshold[sources] = term.threshold, True
 
         self.hierarchy = Hierarchy([card.label for card in self.cards], self.terms)
         # Format 1 predates the hierarchy rule, and its versions keep their answers until there are terms.

@@ -187,7 +187,7 @@ def list_operating_points(
     as_json: JsonOption = False,
 ) -> None:
     """Show what each --min-precision delivers on held-out images."""
-    from tagloom.curation.precision import measure_precision_curves
+    from tagloom.curation.precision import format_curve, measure_precision_curves
 
     with _open_vocabulary(model) as (_, vocabulary):
         curves = measure_precision_curves(vocabulary, name, kind)
@@ -196,11 +196,7 @@ def list_operating_points(
             print_json(curve.model_dump())
             continue
         print_result(f"{name or curve.kind.capitalize() + 's'}, on {curve.images:,} held-out images")
-        print_result(f"min-precision  precision  recall  coverage  {'threshold' if name else '   labels'}")
-        for point in curve.points:
-            precision, threshold = ("-" if x is None else f"{x:.3f}" for x in (point.precision, point.threshold))
-            rates = f"{precision:>11}{point.recall:8.3f}{point.coverage:10.3f}"
-            print_result(f"{point.min_precision:13.2f}{rates}{threshold if name else point.labels:>11}")
+        print_result(format_curve(curve))
     if not curves:
         print_warning("There are no held-out scores, so --min-precision P accepts a label from a score of P.")
 

@@ -1,11 +1,13 @@
 """Precision against coverage on held-out images, from which a user picks `min_precision`."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy.sparse import csr_array
 
 from tagloom.annotation.precision import PrecisionTable
 from tagloom.annotation.vocabulary import ServedVocabulary
-from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices
+from tagloom.arrays import BoolArray, FloatArray, IntArray
 from tagloom.curation.labels import find_label_column
 from tagloom.curation.schemas import OperatingPoint, PrecisionCurve
 from tagloom.errors import NotFoundError
@@ -53,27 +55,34 @@ def _measure_curve(
     """`is_selected` marks held-out columns, and `thresholds` has the shape (points, halves, model labels)."""
     columns = np.flatnonzero(is_selected)
     cards, card_positions = np.unique(vocabulary.card_indexes[columns], return_inverse=True)
-    merge = csr_array((np.ones(len(columns)), (np.arange(len(columns)), card_positions)))
-    hits, predictions, covered = np.zeros((3, len(MIN_PRECISIONS)))
-    is_ever_accepted, positive_count = np.zeros((len(MIN_PRECISIONS), len(cards)), dtype=bool), 0
-    for part in make_row_slices(len(rows), len(columns)):
-        scores, halves = held_out.get_scores("blend", rows[part], columns), held_out.halves[rows[part]]
-        truth = (held_out.present[rows[part]][:, columns] @ merge).toarray() > 0
-        positive_count += int(truth.sum())
-        for index, point_thresholds in enumerate(thresholds):
-            accepted = (csr_array(scores >= point_thresholds[:, columns][halves]) @ merge).toarray() > 0
-            hits[index] += (accepted & truth).sum()
-            predictions[index] += accepted.sum()
-            covered[index] += accepted.any(axis=1).sum()
-            is_ever_accepted[index] |= accepted.any(axis=0)
+    merge = csr_array((np.ones(len(columns), np.float32), (np.arange(len(columns)), card_positions)))
+    scores, halves = held_out.get_scores("blend", rows, columns), held_out.halves[rows]
+    truth = (held_out.present[rows][:, columns] @ merge).toarray() > 0
+    accepted = ((csr_array(scores >= values[:, columns][halves]) @ merge).toarray() > 0 for values in thresholds)
+    return create_curve(vocabulary.cards[cards[0]].kind, accepted, truth)
+
+
+def create_curve(kind: LabelKind, accepted: Iterable[BoolArray], truth: BoolArray) -> PrecisionCurve:
+    """Compare with `truth` (images, labels) what each of `MIN_PRECISIONS` has `accepted`, in the same shape."""
     points = [
         OperatingPoint(
             min_precision=min_precision,
-            precision=round(hits[index] / predictions[index], 4) if predictions[index] else None,
-            recall=round(hits[index] / positive_count, 4),
-            coverage=round(covered[index] / len(rows), 4),
-            labels=int(is_ever_accepted[index].sum()),
+            precision=round(float(truth[cells].mean()), 4) if cells.any() else None,
+            recall=round(float(cells[truth].mean()), 4),
+            coverage=round(float(cells.any(axis=1).mean()), 4),
+            labels=int(cells.any(axis=0).sum()),
         )
-        for index, min_precision in enumerate(MIN_PRECISIONS)
+        for min_precision, cells in zip(MIN_PRECISIONS, accepted, strict=True)
     ]
-    return PrecisionCurve(kind=vocabulary.cards[cards[0]].kind, images=len(rows), points=points)
+    return PrecisionCurve(kind=kind, images=len(truth), points=points)
+
+
+def format_curve(curve: PrecisionCurve) -> str:
+    """Return a table for the terminal. One label's has its thresholds, and a kind's its number of labels."""
+    has_thresholds = curve.points[0].threshold is not None
+    lines = [f"min-precision  precision  recall  coverage  {'threshold' if has_thresholds else '   labels'}"]
+    for point in curve.points:
+        precision, threshold = ("-" if x is None else f"{x:.3f}" for x in (point.precision, point.threshold))
+        rates = f"{precision:>11}{point.recall:8.3f}{point.coverage:10.3f}"
+        lines.append(f"{point.min_precision:13.2f}{rates}{threshold if has_thresholds else point.labels:>11}")
+    return "\n".join(lines)

@@ -31,14 +31,18 @@ def evaluate(
         str | None,
         typer.Option(metavar="NAME", help="The encoding of a table, caption files or undeclared IPTC text."),
     ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Paths of SOURCE to leave out. Repeatable.")
+    ] = None,
     per_label: Annotated[bool, typer.Option("--per-label", help="List each label's metrics too.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Score a model on images that it was not trained on."""
     from tagloom.annotation.tagger import Tagger
     from tagloom.atomic_io import write_atomically
+    from tagloom.connectors.files.provenance import ProvenanceIndex
     from tagloom.connectors.reading import read_source
-    from tagloom.metadata.provenance import ProvenanceIndex
+    from tagloom.curation.precision import format_curve
     from tagloom.repository import ModelRepository
     from tagloom_training.evaluation import predictions
     from tagloom_training.evaluation.report import render_report
@@ -53,7 +57,9 @@ def evaluate(
         else:
             records = repository.library.provenance.read_records() if repository.has_library else None
             provenance = ProvenanceIndex(records, lambda path: repository.identify(path).identity)
-            listing = read_source(source, tags_from=tags_from, encoding=encoding, provenance=provenance)
+            listing = read_source(
+                source, tags_from=tags_from, encoding=encoding, provenance=provenance, ignore=ignore or ()
+            )
             for problem in listing.problems:
                 print_warning(problem)
             with show_progress() as progress:
@@ -61,11 +67,14 @@ def evaluate(
                 evaluation = predictions.predict_source(tagger, listing, progress, print_warning)
         summaries = [summary for kind in evaluation.kinds for summary in summarize_methods(kind, evaluation.version)]
         if as_json:
-            for summary in summaries:
-                print_json(summary.to_record())
+            curves = {curve.kind: curve.model_dump()["points"] for curve in evaluation.curves}
+            for summary in summaries:  # Each kind's default method comes first.
+                print_json({**summary.to_record(), "operating_points": curves.pop(summary.kind, None)})
         else:
             print_result(f"Model {evaluation.version}, on {evaluation.description}. Brackets hold 95% intervals.")
             print_result(format_tables(summaries, per_label))
+            for curve in evaluation.curves:
+                print_result(f"\n{curve.kind.capitalize()}s, by --min-precision\n{format_curve(curve)}")
         if report is not None:
             write_atomically(report, render_report(evaluation, summaries))
             print_warning(f"Wrote {report}")

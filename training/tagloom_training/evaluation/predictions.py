@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
 from tagloom.annotation.tagger import PhotoInputs, Tagger, limit_blas_threads
 from tagloom.annotation.vocabulary import LabelDecisions, ServedVocabulary, VocabularyCache
 from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices
 from tagloom.connectors.examples import Example, SourceListing
 from tagloom.cpus import get_cpu_count
+from tagloom.curation.precision import MIN_PRECISIONS, create_curve, measure_precision_curves
+from tagloom.curation.schemas import PrecisionCurve
 from tagloom.errors import ImageError, SourceError, TooLargeError, UsageError
 from tagloom.images import decode_image, make_thumbnail
 from tagloom.labels import LABEL_KINDS, Label, LabelKind
@@ -64,6 +66,8 @@ class Evaluation:
     kinds: list[KindPredictions]
     load_thumbnail: Callable[[int], tuple[str, bytes] | None]
     """Returns an image's id and JPEG thumbnail, or `None` if the image no longer exists."""
+    curves: Sequence[PrecisionCurve]
+    """What each `min_precision` delivers with the default method, for each of `kinds`."""
     excluded_counts: Counter[str] = field(default_factory=Counter)
     """The number of images that were left out, by reason."""
     unknown_labels: Sequence[str] = ()
@@ -86,11 +90,12 @@ def load_held_out_predictions(repository: ModelRepository, model: Model) -> Eval
     truth = csr_array(held_out.present @ merge_matrix > 0)
 
     def iter_held_out_decisions(method: str) -> Iterator[LabelDecisions]:
-        padding = [(0, 0), (0, len(model.labels) - column_count)]  # Labels without held-out scores are not accepted.
-        for row_slice in make_row_slices(row_count, len(model.labels)):
+        padding = [(0, 0), (0, len(vocabulary.model_labels) - column_count)]  # The other labels are not accepted.
+        for row_slice in make_row_slices(row_count, len(vocabulary.model_labels)):
             rows, stored_columns = np.arange(row_count)[row_slice], np.arange(column_count)
             scores = np.pad(held_out.get_scores(method, rows, stored_columns), padding)
             thresholds = np.pad(held_out.get_thresholds(rows, stored_columns), padding, constant_values=np.inf)
+            thresholds = np.where(vocabulary.has_manual_threshold, vocabulary.get_model_thresholds(), thresholds)
             yield vocabulary.decide_labels(scores, thresholds=thresholds)
 
     methods = {method: _collect_decisions(iter_held_out_decisions(method), columns) for method in model.methods}
@@ -109,9 +114,8 @@ def load_held_out_predictions(repository: ModelRepository, model: Model) -> Eval
     kinds = _split_by_kind(cards, truth, held_out.listed, methods, starter, held_out.latent.astype(np.float32))
     if not kinds:
         raise UsageError(f"The model {model.version} has no held-out labels. Name a source to evaluate it on.")
-    return Evaluation(
-        model.version, "training images, each scored by a fit that had not seen it", kinds, load_thumbnail
-    )
+    description = "training images, each scored by a fit that had not seen it"
+    return Evaluation(model.version, description, kinds, load_thumbnail, measure_precision_curves(vocabulary))
 
 
 def predict_source(
@@ -134,23 +138,32 @@ def predict_source(
     # Sources keep their old names after a rename, so their labels are mapped like those of the starter.
     mapping = tagger.repository.get_label_mapping(None)
     renamed = {label: mapping.apply(label) for label in {label for example in examples for label in example.labels}}
-    source_columns = {label: vocabulary.get_label_column(new) for label, new in renamed.items() if new is not None}
+    source_columns = {
+        label: vocabulary.get_label_column(new)
+        for label, new in renamed.items()
+        if new and vocabulary.allows_label(new)
+    }
     columns = _select_columns(vocabulary, {column for column in source_columns.values() if column is not None})
     truth = _build_truth(examples, source_columns, len(vocabulary.cards))[:, columns]
 
     features = {block: np.vstack([photo.features[block] for photo in photos]) for block in model.blocks}
 
+    operating_batches: list[list[csr_array]] = [[] for _ in MIN_PRECISIONS]
+
     def iter_decisions(name: str) -> Iterator[LabelDecisions]:
         method = "blend" if model.is_starter else name
-        for rows in make_row_slices(len(photos), len(model.labels)):
+        for rows in make_row_slices(len(photos), len(vocabulary.model_labels)):
             batch = {block: vectors[rows] for block, vectors in features.items()}
-            captures = [photo.capture for photo in photos[rows]]
-            yield vocabulary.decide_labels(model.predict_scores(batch, method, captures=captures))
+            scores = vocabulary.predict_scores(batch, method, captures=[photo.capture for photo in photos[rows]])
+            for batches, value in zip(operating_batches, MIN_PRECISIONS, strict=True) if method == "blend" else ():
+                batches.append(csr_array(vocabulary.decide_labels(scores, min_precision=value).accepted[:, columns]))
+            yield vocabulary.decide_labels(scores)
 
     methods = {name: _collect_decisions(iter_decisions(name), columns) for name in model.methods}
+    operating = [csr_array(vstack(batches)) for batches in operating_batches]
     starter = _predict_with_starter(vocabulary, columns, features[model.encoder.name] if model.encoder else None)
     annotated_rows: dict[str, BoolArray] = {
-        kind: np.array([any(label.kind == kind for label in example.labels) for example in examples])
+        kind: np.array([any((renamed[x] or x).kind == kind for x in example.labels) for example in examples])
         for kind in LABEL_KINDS
     }
     latent = model.embed_latent(features) if model.has_latent_space else None
@@ -158,13 +171,22 @@ def predict_source(
     if not (kinds := _split_by_kind(cards, truth, annotated_rows, methods, starter, latent)):
         raise SourceError(f"None of the labels in {source.name} is in the model's vocabulary.")
 
+    curves = [
+        create_curve(
+            item.kind,
+            (cells[item.image_indices][:, [card.kind == item.kind for card in cards]].toarray() for cells in operating),
+            item.truth.toarray() > 0,
+        )
+        for item in kinds
+    ]
+
     def load_thumbnail(index: int) -> tuple[str, bytes]:
         return examples[index].id, make_thumbnail(decode_image(examples[index].path))
 
     scored_columns = set(columns.tolist())
     unknown_labels = sorted({label.name for label in renamed if source_columns.get(label) not in scored_columns})
     description = "test rows" if source.test else "unseen images"
-    return Evaluation(model.version, description, kinds, load_thumbnail, +excluded_counts, unknown_labels)
+    return Evaluation(model.version, description, kinds, load_thumbnail, curves, +excluded_counts, unknown_labels)
 
 
 def format_excluded_counts(excluded_counts: Counter[str]) -> str:
@@ -213,14 +235,14 @@ def _load_unseen_photos(
 
 
 def _select_columns(vocabulary: ServedVocabulary, source_columns: set[int]) -> IntArray:
-    """The library's labels, and the starter labels that the source uses unless they are only a fallback.
+    """The labels with examples, and the terms and starter labels that the source uses unless they are a fallback.
 
-    A source says nothing about the starter's other labels, so accepting one of them is not counted as an error.
+    A source says nothing about the other labels, so accepting one of them is not counted as an error.
     """
     fallback_kinds = vocabulary.model.starter_fallback_kinds
     return np.flatnonzero(
         [
-            card.origin == "library" or (column in source_columns and card.kind not in fallback_kinds)
+            card.count > 0 or (column in source_columns and (card.learned or card.kind not in fallback_kinds))
             for column, card in enumerate(vocabulary.cards)
         ]
     )

@@ -13,6 +13,7 @@ from lxml.html.builder import E
 from PIL import Image, ImageOps
 
 from tagloom.arrays import BoolArray, FloatArray, normalize_rows
+from tagloom.curation.schemas import PrecisionCurve
 from tagloom_training.evaluation.predictions import Evaluation, KindPredictions
 from tagloom_training.evaluation.summary import (
     METRIC_TITLES,
@@ -63,7 +64,12 @@ def render_report(evaluation: Evaluation, summaries: Sequence[MethodSummary]) ->
         "recall the share of the images' labels that were accepted. Brackets hold 95% intervals."
     )
     sections = [
-        _render_section(kind, [summary for summary in summaries if summary.kind == kind.kind], load_thumbnail)
+        _render_section(
+            kind,
+            [summary for summary in summaries if summary.kind == kind.kind],
+            [curve for curve in evaluation.curves if curve.kind == kind.kind],
+            load_thumbnail,
+        )
         for kind in evaluation.kinds
     ]
     page = E.html(head, E.body(E.h1(title), introduction, *sections), lang="en")
@@ -71,7 +77,10 @@ def render_report(evaluation: Evaluation, summaries: Sequence[MethodSummary]) ->
 
 
 def _render_section(
-    predictions: KindPredictions, summaries: Sequence[MethodSummary], load_thumbnail: ThumbnailLoader
+    predictions: KindPredictions,
+    summaries: Sequence[MethodSummary],
+    precision_curves: Sequence[PrecisionCurve],
+    load_thumbnail: ThumbnailLoader,
 ) -> HtmlElement:
     truth, default, columns = predictions.truth.toarray() > 0, summaries[0], get_table_columns(summaries)
     summary_table = _render_table(
@@ -120,9 +129,36 @@ def _render_section(
         E.h2(f"{predictions.kind.capitalize()}s: {len(by_frequency):,} labels on {default.metrics.images:,} images"),
         summary_table,
         E.div({"class": "figures"}, *figures),
+        *(element for curve in precision_curves for element in _render_operating_points(curve)),
         E.h3(f"Each label, by {default.method}"),
         _render_table([*titles, "average precision", "curve", "wrongly accepted", "missed"], rows),
     )
+
+
+def _render_operating_points(curve: PrecisionCurve) -> list[HtmlElement]:
+    """A heading, a chart and a table, from which a reader chooses `min_precision`."""
+    points = [point for point in curve.points if point.precision is not None]
+    positions = [(f"{100 * x.coverage:.1f}", f"{100 - 100 * (x.precision or 0):.1f}") for x in points]
+    markers = (
+        E.circle({"class": "c1"}, E.title(f"min_precision {point.min_precision:g}"), cx=x, cy=y, r="1")
+        for point, (x, y) in zip(points, positions, strict=True)
+    )
+    line = E.polyline({"class": "c1"}, points=" ".join(map(",".join, positions)))
+    chart = _draw_chart("Precision against coverage", line, *markers, size="large")
+    caption = "Precision (up) against coverage (across): the share of images that get an accepted label."
+    rows = (
+        [
+            E.th(f"{point.min_precision:g}" if point.min_precision else "none"),
+            *(
+                _render_number("-" if x is None else f"{x:.3f}")
+                for x in (point.precision, point.recall, point.coverage)
+            ),
+            _render_number(f"{point.labels:,}"),
+        ]
+        for point in curve.points
+    )
+    table = _render_table(["min_precision", "precision", "recall", "coverage", "labels"], rows)
+    return [E.h3("Precision against coverage"), E.div({"class": "figures"}, _render_figure(chart, caption, ()), table)]
 
 
 def _render_accepted(label: LabelMetrics | None) -> list[HtmlElement]:
