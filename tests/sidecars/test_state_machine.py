@@ -55,6 +55,7 @@ COLOR_LABELS = {
 }
 REFITTED_LABELS = {"Places|sea": "Places|lake"}
 FEEDBACK_LABELS = ["red", "Plants|Trees|oak", "Paris, France", "Places|sea"]
+OBSERVERS = [("train_model",), ("write_labels", None, 0), ("undo_labels", True)]
 WRITE_OPTIONS = WriteOptions(min_precision=0)
 
 copy_indexes = st.integers(0, 2)
@@ -90,16 +91,19 @@ class PhotoCollection(RuleBasedStateMachine):
             st.tuples(copy_indexes, locations, st.sampled_from(["flat", "path", "slash", "field"])), max_size=3
         ),
         tool=st.sampled_from(["none", None, "darktable", "digikam", "lightroom"]),
-        immich_chance=st.integers(0, 3),
+        immich=st.sampled_from([None, None, "scanned", "written"]),
     )
-    def create_photos(self, colors, edits, tool, immich_chance):
+    def create_photos(self, colors, edits, tool, immich):
         for color in colors:
             self.add_photo(color, self.directory / f"{next(self.numbers)}.jpg")
         for index, location, kind in edits:
             self.edit_field(index, location, FIELDS[0]) if kind == "field" else self.add_keyword(index, location, kind)
-        if immich_chance == 3:
+        if immich:
             self.start_immich()
-        if tool != "none":
+        if immich == "written":  # tagloom lets Immich change only a photo that has a sidecar.
+            self.add_keyword(0, "long", "flat")
+            self.write_through_immich(is_refreshed=True, is_undo=False)
+        elif tool != "none":
             self.write_labels(tool, 0)
 
     # tagloom's commands
@@ -319,6 +323,13 @@ class PhotoCollection(RuleBasedStateMachine):
         is_written = (copy.identity, keyword) in self.ever_written  # `retype_label` covers these.
         if not (is_written or get_leaf(keyword) in copy.get_stored_leaves() | copy.deleted):
             self.type_keyword(copy, location, keyword)
+
+    @rule(index=copy_indexes, location=locations, choice=st.integers(0, 5), observer=st.sampled_from(OBSERVERS))
+    def remove_and_retype_label(self, index, location, choice, observer):
+        copy = self.get_copy(index)
+        self.remove_keyword(index, copy.get_location(copy.get_files()[-1]), choice)
+        getattr(self, observer[0])(*observer[1:])
+        self.retype_label(index, location, choice)
 
     @rule(index=copy_indexes, location=locations, choice=st.integers(0, 5))
     def retype_label(self, index, location, choice):
