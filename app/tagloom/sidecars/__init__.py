@@ -1,1 +1,0 @@
-"""Writing labels back to sidecars and image files, and undoing it."""
