@@ -101,7 +101,7 @@ class PhotoCollection(RuleBasedStateMachine):
         if immich:
             self.start_immich()
         if immich == "written":  # tagloom lets Immich change only a photo that has a sidecar.
-            self.add_keyword(0, "long", "flat")
+            self.edit_in_immich(0, None)
             self.write_through_immich(is_refreshed=True, is_undo=False)
         elif tool != "none":
             self.write_labels(tool, 0)
