@@ -176,7 +176,7 @@ def _match_labels(old: IndexRegistry, new: IndexRegistry) -> list[tuple[LabelCar
 def _measure_qualities(old: _HeldOutColumn | None, new: _HeldOutColumn | None) -> list[LabelQuality | None]:
     """Measure both against one ground truth. An edit may be a correction or a mistake, so its images are omitted."""
     if old is None or new is None:
-        return [column and column.measure_quality(column.is_annotated) for column in (old, new)]
+        return [column.measure_quality(column.is_annotated) if column else None for column in (old, new)]
     is_counted = old.is_annotated & new.is_annotated & (old.is_present == new.is_present)
     return [column.measure_quality(is_counted) for column in (old, new)]
 
