@@ -48,7 +48,7 @@ def make_task(name, *choices):
 CONCEPT_LAYOUTS = {
     "indicators": "filename,cat,dog\na.jpg,1,1\nc.jpg,0,1\n",
     "booleans": ",filename;cat;dog;is_valid\n0;a.jpg;TRUE;True;False\n1;c.jpg;FALSE;True;True\n".replace(",", ";"),
-    "floats and blanks": "Photo\nfile, cat, dog\na.jpg, 1.0, 1.0\nc.jpg,, 1.0\n",
+    "floats and blanks": "Photo\nfile, cat, dog\na.jpg, 1.00, 1e0\nc.jpg,, 1.0\n",
     "minus one": "image_id,cat,dog\na.jpg,1,1\nc.jpg,-1,1\n",
     "workbook": make_workbook(Sheet=[["image", "cat", "dog"], ["a.jpg", True, "x"], ["c.jpg", False, "x"]]),
     "boxes": "filename,width,class,xmin\na.jpg,9,cat,1\nc.jpg,9,dog,1\na.jpg,9,dog,2\na.jpg,9,dog,3\n",

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tagloom.connectors.label_lists import infer_separator, is_indicator_vector, parse_labels
@@ -32,10 +32,8 @@ _FLAG_NAMES = {"", "index", "unnamed:0", "isvalid", "istrain", "istest", "train"
 _FLAG_NAMES |= {"difficult", "truncated", "occluded", "iscrowd"}
 _OTHER_NAMES = {"id", "split", *_LABEL_COLUMNS, *_REJECTION_COLUMNS, *_TAG_ALIASES, *_LABEL_ALIASES, *_CLASS_ALIASES}
 
-_TRUE_VALUES = {"1", "1.0", "1,0", "true", "t", "yes", "y", "x", "wahr", "vrai", "verdadero", "\N{CHECK MARK}"}
-_FALSE_VALUES = {"", "0", "0.0", "0,0", "false", "f", "no", "n", "falsch", "faux", "falso", "-"}
-_NEGATIVE_VALUES = {"-1", "-1.0"}
-_INDICATOR_VALUES = _TRUE_VALUES | _FALSE_VALUES | _NEGATIVE_VALUES
+_INDICATOR_WORDS = dict.fromkeys(("true", "t", "yes", "y", "x", "wahr", "vrai", "verdadero", "\N{CHECK MARK}"), 1)
+_INDICATOR_WORDS |= dict.fromkeys(("", "false", "f", "no", "n", "falsch", "faux", "falso", "-"), 0)
 _FORMULA_ERROR = re.compile(r"#(NAME\?|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!)|Err:5\d\d")
 _JSON_OBJECTS = re.compile(r'(?:\[\s*)?\{\s*"[^"]*"\s*:')
 _ANNOTATION_KEY = re.compile(r"\w*labels|label|choices|taxonomy|categor(?:y|ies)|class(?:es)?|name")
@@ -106,7 +104,17 @@ def _holds_splits(cells: Sequence[str]) -> bool:
 
 
 def _holds_indicators(cells: Sequence[str]) -> bool:
-    return any(cells) and all(cell.lower() in _INDICATOR_VALUES for cell in set(cells))
+    return any(cells) and None not in map(_parse_indicator_value, set(cells))
+
+
+@lru_cache(maxsize=256)
+def _parse_indicator_value(cell: str) -> int | None:
+    """Return 1, 0 or -1 for any spelling of that number or of a boolean, or else None."""
+    try:
+        number = float(cell.replace(",", "."))
+    except ValueError:
+        return _INDICATOR_WORDS.get(cell.lower())
+    return int(number) if number in {-1, 0, 1} else None
 
 
 def _select_label_columns(
@@ -192,19 +200,20 @@ def _make_indicator_parsers(table: Table, names: dict[int, str], problems: list[
     # `train` and `test` are flags beside each other, and a train otherwise.
     flag_names = _FLAG_NAMES if {"train", "test"} <= set(names.values()) else _FLAG_NAMES - {"train", "test"}
     for index, name in names.items():
-        cells, header = [cell.lower() for cell in _get_cells(table, index)], table.header.cells[index]
-        if name in flag_names or not any(cells):
+        cells, header = _get_cells(table, index), table.header.cells[index]
+        values = {_parse_indicator_value(cell) for cell in set(cells) if cell}
+        if name in flag_names or values <= {None}:
             continue
-        if not _holds_indicators(cells):
-            location, row_cells = next(row for row in table.rows if row.cells[index].lower() not in _INDICATOR_VALUES)
-            ignored.append(f"the column {header} is not a label, because {location} has {row_cells[index][:80]!r}")
+        if None in values:
+            row = next(row for row in table.rows if _parse_indicator_value(row.cells[index]) is None)
+            ignored.append(f"the column {header} is not a label, because {row.location} has {row.cells[index][:80]!r}")
             continue
         parsers[index] = partial(_parse_indicator, labels=parse_labels(json.dumps([header]), "concept"))
-        if not _NEGATIVE_VALUES.isdisjoint(cells) and not {"0", "0.0"}.isdisjoint(cells):
+        if {-1, 0} <= values:
             problems.append(f"the column {header} has both 0 and -1, and both are read as absent")
     problems += ignored if parsers else []
     return parsers
 
 
 def _parse_indicator(cell: str, labels: tuple[Label, ...]) -> tuple[Label, ...]:
-    return labels if cell.lower() in _TRUE_VALUES else ()
+    return labels if _parse_indicator_value(cell) == 1 else ()
