@@ -98,4 +98,18 @@ def fit_u_c2mr(data: TrainingSet, settings: UC2MRSettings) -> LatentScorer:
     return LatentScorer(latent, readout, intercepts)
 
 
+def fit_joint_u_c2mr(data: TrainingSet, settings: UC2MRSettings) -> LatentScorer:
+    """Complete both kinds of label, and read the concepts from both latent spaces.
+
+    The tags' space alone loses what the concepts say about the images that have no tags.
+    """
+    neighbors, (concepts, tags) = data.graph.neighbors, data.graph.kinds
+    concept_latent, _ = compute_latent_space(concepts, neighbors, settings)
+    tag_latent, tag_readout = compute_latent_space(tags, neighbors, settings)
+    latent = np.hstack([concept_latent, tag_latent])
+    coefficients, offsets = fit_ridge_regression(latent[concepts.annotated], concepts.present[concepts.annotated], 0.3)
+    readout = np.hstack([coefficients, np.pad(tag_readout, ((concept_latent.shape[1], 0), (0, 0)))])
+    return LatentScorer(latent, readout, np.pad(offsets, (0, tags.label_count)))
+
+
 SPEC = MethodSpec(LatentScorer, fit_u_c2mr, UC2MRSettings(), {"content": 4, "low_rank": 4})
