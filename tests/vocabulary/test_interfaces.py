@@ -51,6 +51,7 @@ def test_a_closed_vocabulary_holds_on_every_route(http):
         assert "ocean" in http.get("/similar", params=query).json()["results"][0]["tags"]
     assert {question["label"] for question in http.get("/review").json()["results"]} <= {"ocean", "grass", "unicorn"}
     assert {finding["label"] for finding in http.get("/audit").json()["results"]} <= {"ocean", "grass"}
+    assert all(http.get(path).is_success for path in ("/labels/suggestions", "/write/preview"))
 
     catalog = http.get("/labels?untrained=true").json()
     assert (catalog["closed"], catalog["term_count"]) == (True, 3)

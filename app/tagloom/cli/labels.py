@@ -58,7 +58,8 @@ def list_labels(
         if as_json:
             print_json(label.model_dump(mode="json"))
         else:
-            print_result(f"{label.library_count:>8,}  {label.kind:<7}  {label.label.full_name}")
+            suffix = " (outside the closed vocabulary)" if vocabulary.is_closed and not label.in_vocabulary else ""
+            print_result(f"{label.library_count:>8,}  {label.kind:<7}  {label.label.full_name}{suffix}")
     if not listed:
         print_warning("No image has a label. --all lists the starter's labels.")
 

@@ -118,7 +118,7 @@ class LabelRules:
             if change := rule.term_change:
                 terms = _apply_term_change(terms, change, LabelMapping(self, rule.applied_at))
                 is_closed = is_closed if change.is_closed is None else change.is_closed
-        self.terms = TermSet(terms.values(), is_closed=is_closed)
+        self.terms = TermSet(terms.values(), is_closed=is_closed and bool(terms))
 
 
 class LabelMapping:
@@ -237,7 +237,9 @@ def _apply_term_change(terms: dict[PathKey, Term], change: TermChange, mapping: 
         terms = {get_path_key(term.label): term for term in TermSet(rename_terms(change.edition, mapping))}
     for named_label, fields in change.updates:
         if label := mapping.rename(named_label):
-            term = update_term(terms.pop(get_path_key(label), Term(label)), fields)
+            term = update_term(terms.get(key := get_path_key(label), Term(label)), fields)
+            if term.label.kind != label.kind:
+                terms.pop(key, None)
             terms[get_path_key(term.label)] = term
     return terms
 
