@@ -124,7 +124,7 @@ def test_the_labels_command_edits_lists_and_undoes(repository, capsys):
 def test_exported_labels_stay_text_and_train_back_unchanged(repository, add_image, tmp_path, filename):
     library, table = repository.library, tmp_path / filename
     names = ["=1+1", "-5", "007", "Paris, France", 'a "b"; c', "Tiere|Füchse", "[1]", "写真"]
-    for number, id in enumerate(["=cmd()", "'quoted", 'a,b"c', "unlabeled"]):
+    for number, id in enumerate(["=cmd()", "'quoted", 'a,b"c', "unlabeled", "k", "k ", " a", "NA", " =x"]):
         add_image(id, draw_picture(2_000_000 + number)[0], [] if id == "unlabeled" else names)
     library.apply_feedback(["images/0001.jpg"], accept=[Label("tag", "flat|bar")], reject=["tree"])
     library.apply_feedback(["images/0002.jpg"], reject=["night"], kind="concept")

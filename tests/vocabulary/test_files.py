@@ -63,12 +63,12 @@ def test_a_table_as_people_save_it_gives_the_same_terms(read_plan, content):
 
 @pytest.mark.parametrize("indent", ["\t", "  "])
 def test_a_lightroom_list_gives_paths_and_synonyms(read_plan, indent):
-    text = "[Places]\n\tNew York\n\t\t{NY}\n\t\tNew York\n\t\t\t{NYC}\n\t\t{Empire State}\n\nName\n\tParis, Texas\n"
+    text = "[Places]\n\tNew York\n\t\t{NY}\n\t\tNew York\n\t\t\t{NYC}\n\t\t{Empire State}\n\nLabel\n\tParis, Texas\n"
     assert read_plan(text.replace("\t", indent)).terms == [
         Term(parse_label("Places|New York"), synonyms=("NY", "Empire State")),
         Term(parse_label("Places|New York|New York"), synonyms=("NYC",)),
-        Term(parse_label("Name")),
-        Term(parse_label("Name|Paris, Texas")),
+        Term(parse_label("Label")),
+        Term(parse_label("Label|Paris, Texas")),
     ]
 
 

@@ -20,7 +20,7 @@ _TURTLE_LINE = re.compile(
     r"^[ \t]*(?:@(?:prefix|base)\s|(?i:prefix[ \t]+[\w.-]*:|base)[ \t]*<|<[^\s>]*>\s+(?:a\s+)?<\w+:)", re.MULTILINE
 )
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
-_INDENTED_LINE = re.compile(r"^\t+[^\t\n]+$", re.MULTILINE)
+_INDENTED_LINE = re.compile(r"^(?:\t++| {2,}+)[^\t\n]+$", re.MULTILINE)
 
 
 def parse_vocabulary(data: bytes, *, encoding: str | None = None, language: str | None = None) -> VocabularyFile:
