@@ -79,17 +79,23 @@ def test_a_label_is_renamed_merged_and_deleted(page, server):
     expect(page.locator("tbody tr")).to_have_text([re.compile("^lighthouse4")])
 
 
-def test_a_labels_predictions_are_accepted_except_the_unticked(page, server):
+def test_a_labels_predictions_are_accepted_and_rejected_as_one_edit(slow_page, server):
+    page = slow_page
     for index in range(3):
         add_image(server, f"check/{index}", draw_photo(["snow"]))
+    edit_count = get_edit_count(server)
     page.goto(f"{server.url}/#/label?name=snow&id_prefix=check/")
     page.get_by_label("Select check/1").click()
-    click_button(page, "Accept 2, reject 1")
+    click_button(page, "Enlarge check/1")
+    click_button(page.get_by_role("dialog"), "Close")
+    page.get_by_role("button", name="Accept 2, reject 1").evaluate("button => (button.click(), button.click())")
     expect(page.get_by_role("heading", name="No predictions to check")).to_be_visible()
     assert get_ids(server, id_prefix="check/", with_tag="snow") == ["check/0", "check/2"]
-    assert get_image(server, "check/1")["rejected"] == ["snow"]
+    assert (get_image(server, "check/1")["rejected"], get_edit_count(server)) == (["snow"], edit_count + 1)
     click_button(page, "Undo")
     expect(locate_tiles(page)).to_have_count(3)
+    click_button(page, "Untick all")
+    expect(page.get_by_role("group", name="Decision")).to_contain_text("0 of 3 ticked")
 
 
 def test_back_and_reload_restore_the_view(slow_page, server):

@@ -12,6 +12,7 @@ from tests.web.actions import (
     add_image,
     choose_files,
     click_button,
+    delete_image,
     draw_photo,
     expect_thumbnail,
     get_ids,
@@ -19,9 +20,16 @@ from tests.web.actions import (
     locate_tiles,
     make_file,
     submit_search,
+    wait_until_idle,
 )
 
-VIEWS = "annotate", "library", "review", "audit", "duplicates", "labels", "activity", "teach", "write", "label?name=sea"
+VIEWS = (
+    *("annotate", "library", "review", "audit", "duplicates", "labels", "activity", "teach", "write"),
+    *("label?name=sea", "vocabulary", "precision", "versions", "compare"),
+)
+MIN_FONT_SIZE = """Math.min(...[...document.querySelectorAll("body *")]
+    .filter((element) => element.checkVisibility())
+    .map((element) => parseFloat(getComputedStyle(element).fontSize)))"""
 
 
 def test_annotate_shows_every_chosen_photo_and_keeps_them_through_back(page, server):
@@ -41,7 +49,12 @@ def test_annotate_shows_every_chosen_photo_and_keeps_them_through_back(page, ser
     expect(best_tag).to_contain_text("snow")
     click_button(page, "Add all 2 to library")
     expect(page.get_by_role("button", name="In the library")).to_be_disabled()
-    assert len(get_ids(server, id_contains="chosen-")) == 2
+    ids = get_ids(server, id_contains="chosen-")
+    assert [re.sub(r"~\w+", "", id) for id in ids] == ["uploads/chosen-1.jpg", "uploads/chosen-2.tif"]
+    delete_image(server, ids[1])
+    expect(page.get_by_role("button", name="Add to library")).to_be_enabled()
+    click_button(page, "Add all 2 to library")
+    expect(page.get_by_role("region", name="Uploads")).to_contain_text("Added 1 picture, 1 already in the library.")
 
 
 @pytest.mark.parametrize(
@@ -170,14 +183,9 @@ def test_keeping_a_duplicate_carries_the_labels_over(page, server):
     click_button(page.get_by_role("dialog"), "Keep only this")
     expect(page.get_by_role("heading", name="No duplicates")).to_be_visible()
     assert get_ids(server, id_prefix="copies/") == get_ids(server, with_tag="cottage") == ["copies/large"]
-
-
-def test_the_write_preview_shows_pictures_by_label(page, server):
-    add_image(server, "preview/beach", draw_photo(["sand"]))
-    page.goto(f"{server.url}/#/write?id_prefix=preview/")
-    tiles = page.get_by_role("region", name="sand").locator(".tile")
-    expect(tiles).to_have_attribute("title", "preview/beach")
-    expect_thumbnail(tiles)
+    page.get_by_role("link", name="Activity").click()
+    entry = page.locator(".history > li").first
+    expect(entry.get_by_role("button")).to_have_attribute("title", "copies/large")  # Its picture, and no Undo.
 
 
 def test_html_in_an_id_or_a_tag_is_shown_as_text(page, server):
@@ -201,15 +209,18 @@ def test_every_view_fits_a_phone_and_loads_nothing_from_another_host(page, serve
     for view in (*VIEWS, f"library?image={id}"):
         page.goto(f"{server.url}/#/{view}")
         expect(page.get_by_role("heading", level=1)).to_be_attached()
-        expect(page.locator("[aria-busy=true]")).to_have_count(0)
+        wait_until_idle(page)
         expect(page.get_by_role("alert")).to_have_count(0)
-        overflow = (
-            "[document.documentElement, ...document.querySelectorAll('.table')].map(e => e.scrollWidth - e.clientWidth)"
-        )
+        overflow = "[...document.querySelectorAll('html, nav, .table')].map(e => e.scrollWidth - e.clientWidth)"
         assert set(page.evaluate(overflow)) == {0}, view
+        assert page.evaluate(MIN_FONT_SIZE) >= 11, view
     accept, reject = (page.get_by_role("button", name=name).first.bounding_box() for name in ("Accept", "Reject"))
     assert min(accept["width"], accept["height"]) >= 44
     assert reject["x"] - accept["x"] - accept["width"] >= 8
+    page.get_by_label("New label").press_sequentially("harbour\n")
+    expect(page.get_by_role("button", name="Undo")).to_be_visible()
+    close, toast = (page.locator(selector).bounding_box() for selector in ("[aria-label=Close]", "#toast"))
+    assert toast["x"] + toast["width"] <= close["x"]
     assert {url.removeprefix("blob:").startswith(server.url) for url in urls} == {True}
 
 

@@ -4,9 +4,10 @@ import { renderButton, renderIcon, renderQuery, useJson } from "./components/con
 import { renderImageDialog } from "./components/image-dialog.js";
 import { renderStatusBar } from "./components/status-bar.js";
 import { div, h, patchChildren, startRendering } from "./core/dom.js";
+import { hasPendingChanges } from "./core/edits.js";
 import { trackQueries } from "./core/queries.js";
 import { buildUrl, getRoute, restoreScroll, startRouter } from "./core/router.js";
-import { isTraining, pollState, serviceStatus, startTraining } from "./core/status.js";
+import { isTraining, serviceStatus, startPolling, startTraining } from "./core/status.js";
 import { formatCount } from "./core/text.js";
 import { guardUploads, uploadFiles } from "./core/uploads.js";
 import { renderActivity } from "./views/activity.js";
@@ -16,8 +17,11 @@ import { renderDuplicates } from "./views/duplicates.js";
 import { renderLabel } from "./views/label.js";
 import { renderLabels } from "./views/labels.js";
 import { renderLibrary } from "./views/library.js";
+import { renderPrecision } from "./views/precision.js";
 import { handleReviewKey, renderReview } from "./views/review.js";
 import { addExampleFiles, renderTeach } from "./views/teach.js";
+import { renderComparison, renderVersions } from "./views/versions.js";
+import { renderVocabulary } from "./views/vocabulary.js";
 import { renderWritePreview } from "./views/write-preview.js";
 
 // `render(model)` describes a view. One with an `icon` is in the navigation; `section` names the link to highlight.
@@ -32,6 +36,10 @@ const VIEWS = {
   label: { title: "Predictions", section: "labels", render: renderLabel },
   teach: { title: "Teach a label", section: "labels", render: renderTeach, onfiles: addExampleFiles },
   write: { title: "Write preview", section: "labels", render: renderWritePreview },
+  vocabulary: { title: "Vocabulary", section: "labels", render: renderVocabulary },
+  precision: { title: "Precision", section: "labels", render: renderPrecision },
+  versions: { title: "Versions", section: "activity", render: renderVersions },
+  compare: { title: "Compare versions", section: "activity", render: renderComparison },
 };
 
 function getView() {
@@ -45,7 +53,10 @@ function renderHeader(section) {
       icon && h("a", { href: buildUrl(name), "aria-current": name === section && "page" }, renderIcon(icon), title),
   );
   const logo = h("img", { src: "static/icon.svg", alt: "", width: 28, height: 28 });
-  const retrain = { disabled: isTraining(), title: "Train a new version on the library and your corrections" };
+  const retrain = {
+    disabled: isTraining() || serviceStatus.state?.read_only,
+    title: "Train a new version on the library and your corrections",
+  };
   return h(
     "header",
     {},
@@ -69,7 +80,9 @@ function renderFooter(model) {
     "footer",
     {},
     h("span", { class: "grow" }, description),
+    serviceStatus.state?.read_only && h("span", {}, "Read-only key"),
     syncLink,
+    h("a", { href: buildUrl("versions") }, "Versions"),
     h("a", { href: "docs" }, "API reference"),
   );
 }
@@ -77,7 +90,9 @@ function renderFooter(model) {
 /** Completions for label inputs, fetched only while one has the focus. */
 function renderLabelNames() {
   const labels = document.activeElement.list ? (useJson("labels", { untrained: true }).data?.labels ?? []) : [];
-  const names = new Set(labels.filter((label) => label.library_count > 0).map(({ name }) => name));
+  const names = new Set(
+    labels.filter((label) => label.origin === "library" || label.library_count > 0).map(({ name }) => name),
+  );
   return h(
     "datalist",
     { id: "label-names" },
@@ -98,6 +113,7 @@ function renderPage() {
       renderLabelNames(),
     ]);
   });
+  document.body.dataset.state = isLoading || hasPendingChanges() ? "loading" : "idle";
   if (!isLoading) restoreScroll();
 }
 
@@ -140,5 +156,5 @@ acceptDroppedFiles();
 addEventListener("keydown", (event) => getView().onkeydown?.(event));
 guardUploads();
 startRouter();
+await startPolling();
 startRendering(renderPage);
-pollState();

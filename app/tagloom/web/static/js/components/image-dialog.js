@@ -3,6 +3,7 @@
 import { joinPath } from "../core/api.js";
 import { div, h } from "../core/dom.js";
 import { answerQuestion, deleteImage, sendFeedback } from "../core/edits.js";
+import { getVerdict } from "../core/references.js";
 import { buildUrl, closeImage, getRoute, getViewState, updateViewState } from "../core/router.js";
 import { formatImageSize, formatTime } from "../core/text.js";
 import {
@@ -11,11 +12,12 @@ import {
   renderForm,
   renderIcon,
   renderIconButton,
+  renderKindSelect,
   renderQuery,
-  renderSelect,
   renderTextInput,
   useJson,
 } from "./controls.js";
+import { Explanation } from "./explanation.js";
 import { renderId, renderLabelLink, renderScores, renderThumbnail, renderTiles } from "./images.js";
 
 const SUGGESTION_COUNTS = { concepts: 3, tags: 6 };
@@ -24,7 +26,8 @@ export function renderImageDialog() {
   const id = getRoute().parameters.get("image");
   if (id === null) return null;
   const imageQuery = useJson(joinPath("images", id));
-  const annotationQuery = useJson(joinPath("annotations", id), { top_k: 100, min_score: 0.01 });
+  const annotationQuery = useJson(joinPath("annotations", id), { top_k: 40, min_score: 0.01 });
+  const explanation = new Explanation(annotationQuery.data, `image:${id}`);
   const similarImages = useJson("similar", { id, top_k: 6 }).data?.results ?? [];
   const image = imageQuery.data;
   const facts = image && [formatImageSize(image), image.taken_at && formatTime(image.taken_at)].filter(Boolean);
@@ -42,20 +45,21 @@ export function renderImageDialog() {
       }).observe(dialog.parentNode, { childList: true });
     },
     onclose: closeImage,
-    onclick: ({ target, currentTarget }) => void (target === currentTarget && closeImage()),
+    onclick: ({ target, currentTarget }) => target === currentTarget && closeImage(),
   };
   const content = div(
     "stack",
     div(
-      "row input-group",
+      "row input-group title-bar",
       h("h2", { class: "grow clipped" }, renderId(id)),
       renderIconButton("no", "Close", closeImage),
     ),
     div(
-      "columns",
+      "columns inspection",
       div(
         "stack subject",
-        renderThumbnail(id, id, "contain"),
+        renderThumbnail(id, id, "contain", explanation.renderRegion()),
+        explanation.renderDetails(),
         h("p", { class: "muted small" }, facts?.join(" · ")),
         div(
           "row",
@@ -72,8 +76,8 @@ export function renderImageDialog() {
         "stack",
         renderLabelForm(id),
         renderQuery(imageQuery, () => [
-          renderUserLabels(image),
-          renderQuery(annotationQuery, (annotation) => renderSuggestions(image, annotation)),
+          renderUserLabels(image, explanation),
+          renderQuery(annotationQuery, (annotation) => renderSuggestions(image, annotation, explanation)),
         ]),
       ),
     ),
@@ -84,43 +88,41 @@ export function renderImageDialog() {
 
 function renderLabelForm(id) {
   const stateKey = `image:${id}`;
-  const { label = "", kind = "tag" } = getViewState(stateKey);
+  const { label = "", kind } = getViewState(stateKey);
   const submit = async () => {
     updateViewState({ label: "" }, stateKey); // Before the request, so that the next label is typed into an empty field.
-    const edits = await answerQuestion({ id, label: label.trim(), kind }, true);
-    if (!edits && !getViewState(stateKey).label) updateViewState({ label }, stateKey);
+    const edit = await sendFeedback({ id, kind, accept: [label.trim()] });
+    if (!edit && !getViewState(stateKey).label) updateViewState({ label }, stateKey);
   };
   return renderForm(
     { class: "row input-group" },
     submit,
     renderTextInput("New label", "label", { stateKey, placeholder: "Add a label", list: "label-names", ...NON_BLANK }),
-    renderSelect("Kind of label", { tag: "Tag", concept: "Concept" }, kind, (value) =>
-      updateViewState({ kind: value }, stateKey),
-    ),
+    renderKindSelect("kind", stateKey),
     h("button", {}, "Add"),
   );
 }
 
-function renderUserLabels({ id, tags, concepts, rejected, rejected_concepts: rejectedConcepts }) {
+function renderUserLabels({ id, tags, concepts, rejected, rejected_concepts: rejectedConcepts }, explanation) {
   const renderChip = (label, kind, action, description) =>
     h(
       "li",
-      { key: `${kind}:${label}`, class: "chip" },
+      { key: `${kind}:${label}`, class: "chip", ...explanation.getProperties({ label, kind }) },
       renderLabelLink(label),
+      kind === "concept" && h("span", { class: "muted small kind" }, "concept"),
       renderIconButton("no", `${description} ${label}`, () => sendFeedback({ id, kind, [action]: [label] })),
     );
-  const chips = [
-    concepts.map((label) => renderChip(label, "concept", "remove", "Remove")),
-    tags.map((label) => renderChip(label, "tag", "remove", "Remove")),
-  ].flat();
-  const rejectedChips = [...new Set(rejected)].map((label) =>
-    renderChip(label, rejectedConcepts.includes(label) ? "concept" : "tag", "clear", "Stop rejecting"),
-  );
+  const renderChips = (conceptNames, tagNames, ...action) => [
+    ...conceptNames.map((label) => renderChip(label, "concept", ...action)),
+    ...tagNames.map((label) => renderChip(label, "tag", ...action)),
+  ];
+  const chips = renderChips(concepts, tags, "remove", "Remove");
+  const rejectedChips = renderChips(rejectedConcepts, rejected, "clear", "Stop rejecting");
   return [
     chips.length > 0
       ? h("ul", { class: "row", "aria-label": "Your labels" }, chips)
       : h("p", { class: "muted" }, "No labels yet. Accept a suggestion, or add your own."),
-    rejected.length > 0 &&
+    rejectedChips.length > 0 &&
       div(
         "stack tight",
         h("h3", {}, "Rejected"),
@@ -129,10 +131,12 @@ function renderUserLabels({ id, tags, concepts, rejected, rejected_concepts: rej
   ];
 }
 
-function renderSuggestions(image, annotation) {
+function renderSuggestions(image, annotation, explanation) {
   const selectSuggestions = (list) =>
     annotation[list]
-      .filter(({ label }) => ![...image.concepts, ...image.tags, ...image.rejected].includes(label))
+      .filter(
+        ({ label }) => !getVerdict(image, { label, kind: "tag" }) && !getVerdict(image, { label, kind: "concept" }),
+      )
       .slice(0, SUGGESTION_COUNTS[list]);
   const renderControls = ({ label, kind }) =>
     div(
@@ -140,5 +144,6 @@ function renderSuggestions(image, annotation) {
       renderIconButton("yes", `Accept ${label}`, () => answerQuestion({ id: image.id, label, kind }, true)),
       renderIconButton("no", `Reject ${label}`, () => answerQuestion({ id: image.id, label, kind }, false)),
     );
-  return renderScores({ concepts: selectSuggestions("concepts"), tags: selectSuggestions("tags") }, renderControls);
+  const suggestions = { concepts: selectSuggestions("concepts"), tags: selectSuggestions("tags") };
+  return renderScores(suggestions, explanation, renderControls);
 }

@@ -39,7 +39,7 @@ export const getFilters = () =>
 export const usePages = (path, query) =>
   usePagedQuery([path, query], (after) => getJson(path, { ...query, after }), getPageCount());
 
-/** The images that the URL asks for: `{ query, isRanked, fetchIds, getBadge }`. */
+/** The images that the URL asks for: `{ query, isRanked, idRequest, getBadge }`. */
 export function useSearchResults() {
   const { text, tag, like: id, space, sort = "taken" } = Object.fromEntries(getRoute().parameters);
   const isRanked = Boolean(text || tag || id);
@@ -50,7 +50,7 @@ export function useSearchResults() {
     query: isRanked
       ? usePages("similar", { ...search, top_k: PAGE_SIZE, predictions: true })
       : usePages("images", { ...getFilters(), sort, order, limit: PAGE_SIZE, predictions: true }),
-    fetchIds: () => getJson(isRanked ? "similar/ids" : "ids", search),
+    idRequest: [isRanked ? "similar/ids" : "ids", search],
     getBadge: ({ matched_by: reason, score }) => reason === "prediction" && `${formatPercent(score)} likely`,
   };
 }

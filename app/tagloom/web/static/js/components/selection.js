@@ -1,23 +1,33 @@
 // A grid of selectable tiles, and the toolbar that edits the selection's labels.
 
+import { getJson } from "../core/api.js";
 import { div, h } from "../core/dom.js";
 import { runChange, sendFeedback } from "../core/edits.js";
 import { showToast } from "../core/overlays.js";
 import { getViewKey, getViewState, updateViewState } from "../core/router.js";
 import { formatCount, formatNumber } from "../core/text.js";
-import { NON_BLANK, renderButton, renderForm, renderIconButton, renderSelect, renderTextInput } from "./controls.js";
+import {
+  NON_BLANK,
+  renderButton,
+  renderForm,
+  renderIconButton,
+  renderKindSelect,
+  renderTextInput,
+  useJson,
+} from "./controls.js";
 import { openImage, renderTile } from "./images.js";
 
-/** A set of image ids that is kept in the view state `stateKey`. */
+/** The ids in the view state `stateKey` that pass `isAvailable`. The others are neither counted nor edited. */
 export class Selection {
-  constructor(stateKey = getViewKey()) {
+  constructor(isAvailable, stateKey = getViewKey()) {
     this.stateKey = stateKey;
-    this.ids = new Set(getViewState(stateKey).selectedIds);
+    this.ids = new Set(getViewState(stateKey).selectedIds?.filter(isAvailable));
   }
 
   replace(ids, anchorId) {
     this.ids = new Set(ids);
     updateViewState({ selectedIds: [...this.ids], anchorId }, this.stateKey);
+    if (this.ids.size === 0) updateViewState({ includesUnloaded: false }, this.stateKey);
   }
 
   /** Toggle `id`. With `isRange`, every image from the last toggled one to `id` takes the state of that one. */
@@ -29,27 +39,35 @@ export class Selection {
     const isAdding = hasRange ? this.ids.has(anchorId) : !this.ids.has(id);
     this.replace(isAdding ? this.ids.union(ids) : this.ids.difference(ids), id);
   }
+}
 
-  /** Select every result, loaded or not. `fetchIds` resolves to `{ ids, total }`. */
-  selectAll(fetchIds) {
-    return runChange(async () => {
-      const { ids, total } = await fetchIds();
-      this.replace(ids);
+/**
+ * The selection among a search's `images`, and the function that selects every result, loaded or not.
+ * `idRequest` is the `[path, query]` that lists the ids of all results.
+ */
+export function useResultSelection(images, idRequest) {
+  const unloadedIds = getViewState().includesUnloaded ? (useJson(...idRequest).data?.ids ?? []) : [];
+  const resultIds = new Set([...images.map(({ id }) => id), ...unloadedIds]);
+  const selection = new Selection((id) => resultIds.has(id));
+  const selectAll = () =>
+    runChange(async () => {
+      const { ids, total } = await getJson(...idRequest);
+      updateViewState({ includesUnloaded: true }, selection.stateKey);
+      selection.replace(ids);
       if (ids.length === 0) showToast("No result matches well enough to be selected.");
       else if (ids.length < total)
         showToast(`Selected the first ${formatNumber(ids.length)} of ${formatNumber(total)}.`);
     });
-  }
+  return { selection, selectAll };
 }
 
 /**
  * Options:
  * - `getBadge(image)` gives a tile's badge;
- * - `isAlwaysSelecting` makes a click select even while nothing is selected;
- * - `isInverted` shows the unselected images as checked;
+ * - `isAlwaysSelecting` makes a click select even while nothing is selected, and adds a button that opens the image;
  * - `onselectall` handles Ctrl+A.
  */
-export function renderGrid(images, selection, { getBadge, isAlwaysSelecting, isInverted = false, onselectall } = {}) {
+export function renderGrid(images, selection, { getBadge, isAlwaysSelecting, onselectall } = {}) {
   const ids = images.map(({ id }) => id);
   const renderItem = (image, index) => {
     const { id } = image;
@@ -76,13 +94,15 @@ export function renderGrid(images, selection, { getBadge, isAlwaysSelecting, isI
       else return;
       event.preventDefault();
     };
-    const checked = selection.ids.has(id) !== isInverted;
+    // Firefox clicks a button on Space's keyup even if its keydown was cancelled.
+    const onkeyup = (event) => event.key === " " && event.preventDefault();
+    const checked = selection.ids.has(id);
     return h(
       "li",
-      { key: id, class: checked ? "checked" : isInverted && "excluded" },
-      // Firefox clicks a button on Space's keyup even if its keydown was cancelled.
-      renderTile(image, { badge: getBadge?.(image), onclick, onkeydown, onkeyup: (event) => event.key !== " " }),
+      { key: id, class: checked && "checked" },
+      renderTile(image, { badge: getBadge?.(image), onclick, onkeydown, onkeyup }),
       h("input", { type: "checkbox", tabindex: "-1", "aria-label": `Select ${id}`, checked, onclick: toggle }),
+      isAlwaysSelecting && renderIconButton("enlarge", `Enlarge ${id}`, () => openImage(id)),
     );
   };
   return h("ul", { class: "tiles selectable", "aria-label": "Pictures" }, images.map(renderItem));
@@ -91,7 +111,7 @@ export function renderGrid(images, selection, { getBadge, isAlwaysSelecting, isI
 /** Adds, rejects or removes one label on every selected image, as one undoable edit. */
 export function renderSelectionToolbar(selection) {
   if (selection.ids.size === 0) return null;
-  const { bulkLabel = "", bulkKind = "tag" } = getViewState();
+  const { bulkLabel = "", bulkKind } = getViewState();
   const apply = (action) => sendFeedback({ ids: [...selection.ids], kind: bulkKind, [action]: [bulkLabel.trim()] });
   const renderAction = (action, text, title) =>
     renderButton({ title }, (event) => event.target.form.reportValidity() && apply(action), text);
@@ -110,9 +130,7 @@ export function renderSelectionToolbar(selection) {
         list: "label-names",
         ...NON_BLANK,
       }),
-      renderSelect("Kind of label", { tag: "Tag", concept: "Concept" }, bulkKind, (kind) =>
-        updateViewState({ bulkKind: kind }),
-      ),
+      renderKindSelect("bulkKind"),
     ),
     div(
       "row actions",

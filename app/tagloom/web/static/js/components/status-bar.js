@@ -1,17 +1,14 @@
 // The strips under the header: connection, training and uploads.
 
 import { div, h, scheduleRender } from "../core/dom.js";
-import { isTraining, isTrainingQueued, serviceStatus, startTraining } from "../core/status.js";
-import { formatCount, formatSentence } from "../core/text.js";
+import { buildUrl } from "../core/router.js";
+import { forceTraining, isTraining, isTrainingQueued, serviceStatus } from "../core/status.js";
+import { formatCount, formatNumber, formatSentence } from "../core/text.js";
 import { clearUploadReport, getUploadReport } from "../core/uploads.js";
-import { renderButton, renderIconButton } from "./controls.js";
+import { renderButton, renderIconButton, renderProgress } from "./controls.js";
 
 const renderStrip = (label, message, ...children) =>
   h("section", { class: "strip", "aria-label": label }, h("p", { role: "status" }, message), children);
-
-/** Without any completed step the bar is indeterminate, and not empty. */
-const renderProgress = (label, done, total) =>
-  h("progress", { "aria-label": label, value: total > 0 && done > 0 && done / total });
 
 function renderTraining() {
   if (isTraining()) {
@@ -21,7 +18,8 @@ function renderTraining() {
     return renderStrip("Training", message, renderProgress("Training progress", done, total));
   }
   if (!serviceStatus.outcome) return null;
-  const { state, version, message } = serviceStatus.outcome;
+  const { state, version, message, is_regression: isRegression } = serviceStatus.outcome;
+  const isServed = version === serviceStatus.state.model;
   const dismiss = () => {
     serviceStatus.outcome = null;
     scheduleRender();
@@ -29,24 +27,29 @@ function renderTraining() {
   return renderStrip(
     "Training",
     state === "done"
-      ? `Training finished. Version ${version} is answering.`
+      ? `Training finished. Version ${version} is ${isServed ? "answering" : "stored, and not served"}.`
       : h(
           "span",
           { class: "error-text" },
           `The model was not replaced. ${formatSentence(message ?? "the training stopped")}`,
         ),
-    message?.includes("--force") && renderButton({}, () => startTraining({ force: true }), "Use it anyway"),
+    state === "done" && !isServed && h("a", { class: "button", href: buildUrl("compare", { to: version }) }, "Compare"),
+    isRegression && renderButton({}, forceTraining, "Use it anyway"),
     renderIconButton("no", "Dismiss", dismiss),
   );
 }
 
 function renderUploads() {
-  const { pendingNames, addedCount, failures } = getUploadReport();
-  if (pendingNames.length + addedCount + failures.length === 0) return null;
+  const { pendingNames, addedCount, existingCount, failures } = getUploadReport();
+  if (pendingNames.length + addedCount + existingCount + failures.length === 0) return null;
   const isUploading = pendingNames.length > 0;
   return renderStrip(
     "Uploads",
-    `Added ${formatCount(addedCount, "picture")}${isUploading ? `, ${pendingNames.length} to go…` : "."}`,
+    [
+      `Added ${formatCount(addedCount, "picture")}`,
+      existingCount > 0 && `, ${formatNumber(existingCount)} already in the library`,
+      isUploading ? `, ${formatNumber(pendingNames.length)} to go…` : ".",
+    ],
     isUploading
       ? renderProgress("Upload progress", addedCount, addedCount + pendingNames.length)
       : renderIconButton("no", "Dismiss uploads", clearUploadReport),

@@ -17,6 +17,9 @@ class ApiError extends Error {
   }
 }
 
+/** Whether repeating the request that raised `error` can succeed. */
+export const isTransient = (error) => !(error.status >= 400 && error.status < 500);
+
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** Send a request, and resolve to its successful `Response`. `form` maps multipart field names to values. */
@@ -71,8 +74,10 @@ async function promptForKey(wasRejected) {
 /** Join a route and an id or label, which may contain any character. */
 export const joinPath = (route, name) => `${route}/${encodeURIComponent(name)}`;
 
-export const getJson = async (path, query) => (await sendRequest("GET", path, { query })).json();
-export const postJson = async (path, options) => (await sendRequest("POST", path, options)).json();
-export const deleteResource = (path, query) => sendRequest("DELETE", path, { query });
-export const fetchThumbnail = async (id) => (await sendRequest("GET", joinPath("thumbnails", id))).blob();
+export const sendJson = async (method, path, options) => (await sendRequest(method, path, options)).json();
+export const getJson = (path, query) => sendJson("GET", path, { query });
+export const postJson = (path, options) => sendJson("POST", path, options);
+export const deleteResource = (path) => sendRequest("DELETE", path);
+export const fetchBlob = async (path, query) => (await sendRequest("GET", path, { query })).blob();
+export const fetchThumbnail = (id) => fetchBlob(joinPath("thumbnails", id));
 export const fetchPreview = async (file) => (await sendRequest("POST", "preview", { form: { file } })).blob();

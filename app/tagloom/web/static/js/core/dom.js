@@ -2,7 +2,7 @@
 // preserves focus, typed text and scroll position. Strings become text nodes or attribute values, never HTML.
 
 const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
-const SVG_TAGS = new Set(["svg", "use"]);
+const SVG_TAGS = new Set(["svg", "use", "path", "rect", "circle", "polyline", "text"]);
 const DOM_PROPERTIES = new Set(["value", "checked"]);
 const renderedProperties = new WeakMap();
 const renderedChildren = new WeakMap();
@@ -63,8 +63,10 @@ function patchProperties(node, properties) {
     if (DOM_PROPERTIES.has(name) && node.matches("input, select")) {
       if (node[name] !== value) node[name] = value ?? "";
     } else if (value === previous[name]) continue;
-    else if (name.startsWith("on")) node[name] = value;
-    else if (value === false || value == null) node.removeAttribute(name);
+    else if (name.startsWith("on")) {
+      node.removeEventListener(name.slice(2), previous[name]);
+      node.addEventListener(name.slice(2), value);
+    } else if (value === false || value == null) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);
   }
   renderedProperties.set(node, properties);

@@ -1,39 +1,39 @@
 // The cache between views and the API. A view asks for data while it renders. After `invalidateQueries`, every query
 // that is still displayed is fetched again, and shows its previous result meanwhile.
 
+import { isTransient } from "./api.js";
 import { scheduleRender } from "./dom.js";
 
-const MAX_CACHED_QUERIES = 200;
+const MAX_HIDDEN_QUERIES = 200;
 const queries = new Map();
 let generation = 0;
-let displayedQueries = [];
+let displayedQueries = new Set();
+const refreshWaiters = [];
 
 /**
  * Return `{ data, error, isLoading }` for `key`, and call `load(previousData)` if that result is missing or stale.
  * A change of `variant` also loads again. `previousData` is given only if it is not stale.
- * An immutable query ignores invalidation.
  */
-export function useQuery(key, load, { variant, isImmutable = false } = {}) {
+export function useQuery(key, load, { variant } = {}) {
   const cacheKey = JSON.stringify(key);
   const query = queries.get(cacheKey) ?? {};
   queries.delete(cacheKey); // Reinserting keeps the map in least-recently-used order.
   queries.set(cacheKey, query);
-  if (queries.size > MAX_CACHED_QUERIES) queries.delete(queries.keys().next().value);
-  const isFresh = query.generation === generation || (isImmutable && query.data !== undefined);
+  const isFresh = query.generation === generation;
   if (!query.isLoading && !(isFresh && query.variant === variant)) {
     Object.assign(query, { generation, variant, isLoading: true });
     load(isFresh ? query.data : undefined)
       .then(
         (data) => Object.assign(query, { data, error: undefined }),
         // After a 4xx the previous result is wrong, and not merely out of date.
-        (error) => Object.assign(query, { error }, error.status >= 400 && error.status < 500 && { data: undefined }),
+        (error) => Object.assign(query, { error }, !isTransient(error) && { data: undefined }),
       )
       .finally(() => {
         query.isLoading = false;
         scheduleRender();
       });
   }
-  displayedQueries.push(query);
+  displayedQueries.add(query);
   return query;
 }
 
@@ -59,9 +59,19 @@ export function invalidateQueries() {
   scheduleRender();
 }
 
+/** Resolve after the next render in which no displayed query is loading. */
+export function waitForQueries() {
+  scheduleRender();
+  return new Promise((resolve) => refreshWaiters.push(resolve));
+}
+
 /** Run `render`, and return whether a query that it displayed is still loading. */
 export function trackQueries(render) {
-  displayedQueries = [];
+  displayedQueries = new Set();
   render();
-  return displayedQueries.some((query) => query.isLoading);
+  const excessCount = Math.max(queries.size - displayedQueries.size - MAX_HIDDEN_QUERIES, 0);
+  for (const key of queries.keys().take(excessCount).toArray()) queries.delete(key);
+  const isLoading = displayedQueries.values().some((query) => query.isLoading);
+  if (!isLoading) for (const resolve of refreshWaiters.splice(0)) resolve();
+  return isLoading;
 }

@@ -16,3 +16,6 @@ export function formatImageSize({ width, height, byte_count: byteCount }) {
   const fileSize = byteCount >= 1e6 ? `${(byteCount / 1e6).toFixed(1)} MB` : `${Math.ceil(byteCount / 1e3)} kB`;
   return [width && `${width} × ${height}`, byteCount && fileSize].filter(Boolean).join(" · ");
 }
+
+/** The form in which spellings of one label are equal, like the service's `fold_text`. */
+export const foldText = (text) => text.toUpperCase().toLowerCase().normalize().trim().replace(/\s+/g, " ");

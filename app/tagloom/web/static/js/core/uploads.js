@@ -2,10 +2,11 @@
 
 import { postJson } from "./api.js";
 import { invalidateQueries } from "./queries.js";
+import { fetchImage } from "./references.js";
 import { getViewState, updateViewState } from "./router.js";
 
 const STORAGE_KEY = "uploads";
-const EMPTY_REPORT = { pendingNames: [], addedCount: 0, failures: [] };
+const EMPTY_REPORT = { pendingNames: [], addedCount: 0, existingCount: 0, failures: [] };
 const MAX_FILE_BYTES = 2 ** 28; // The service's limit. A larger file is refused before it is read into memory.
 let lastUpload = Promise.resolve();
 
@@ -23,29 +24,37 @@ async function computeChecksum(file) {
   return (low >>> 0).toString(36) + (high >>> 0).toString(36);
 }
 
-/** Adding an id replaces its image, so the id includes the content's checksum. Resolves to the id, or null. */
-async function uploadFile(file) {
-  let id = null;
-  let failure = null;
-  try {
-    if (file.size > MAX_FILE_BYTES) throw new Error("The file is larger than the limit of 256 MiB.");
-    const form = { id: `uploads/${await computeChecksum(file)}/${file.name}`, file };
-    ({ id } = await postJson("images", { form }));
-  } catch (error) {
-    failure = `${file.name}: ${error.message}`;
-  }
-  const { pendingNames, addedCount, failures } = getUploadReport();
-  const changes = failure ? { failures: [...failures, failure] } : { addedCount: addedCount + 1 };
-  updateViewState({ pendingNames: pendingNames.slice(1), ...changes }, STORAGE_KEY);
-  return id;
+/** Adding an id replaces its image, so the id has the content's checksum: after the name, which it sorts by. */
+async function computeId(file) {
+  const checksum = await computeChecksum(file);
+  return `uploads/${file.name.replace(/(\.[^.]*)?$/, (suffix) => `~${checksum}${suffix}`)}`;
 }
 
-/** Queue `files`. Resolves to the ids of those that were added. */
+/** Resolves to the image's id, or null if it was refused. */
+async function uploadFile(file) {
+  const record = (getChanges) => {
+    const report = getUploadReport();
+    updateViewState({ pendingNames: report.pendingNames.slice(1), ...getChanges(report) }, STORAGE_KEY);
+  };
+  try {
+    if (file.size > MAX_FILE_BYTES) throw new Error("The file is larger than the limit of 256 MiB.");
+    const id = await computeId(file);
+    const existing = await fetchImage(id);
+    const image = existing ?? (await postJson("images", { form: { id, file } }));
+    const counter = existing ? "existingCount" : "addedCount";
+    record((report) => ({ [counter]: report[counter] + 1 }));
+    return image.id;
+  } catch (error) {
+    record(({ failures }) => ({ failures: [...failures, `${file.name}: ${error.message}`] }));
+    return null;
+  }
+}
+
+/** Queue `files`. Resolves to the ids of those that are in the library afterwards. */
 export async function uploadFiles(files) {
-  const { pendingNames, addedCount } = getUploadReport();
-  const names = files.map(({ name }) => name);
-  const changes = { pendingNames: [...pendingNames, ...names], addedCount: pendingNames.length ? addedCount : 0 };
-  updateViewState(changes, STORAGE_KEY);
+  const { pendingNames } = getUploadReport();
+  const counts = pendingNames.length === 0 && { addedCount: 0, existingCount: 0 };
+  updateViewState({ pendingNames: [...pendingNames, ...files.map(({ name }) => name)], ...counts }, STORAGE_KEY);
   const ids = await Promise.all(files.map((file) => (lastUpload = lastUpload.then(() => uploadFile(file)))));
   invalidateQueries();
   return ids.filter(Boolean);

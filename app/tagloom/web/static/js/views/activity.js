@@ -1,30 +1,47 @@
 // The state of `tagloom sync`, and the history of label edits with undo.
 
-import { renderButton, renderHeading, renderNotice, renderPager, renderQuery } from "../components/controls.js";
+import { renderActionButton, renderHeading, renderNotice, renderPager, renderQuery } from "../components/controls.js";
+import { renderIdTiles } from "../components/images.js";
 import { PAGE_SIZE, usePages } from "../components/search.js";
 import { div, h } from "../core/dom.js";
-import { undoEdits } from "../core/edits.js";
+import { undoEdit } from "../core/edits.js";
+import { isUndoable, useImage } from "../core/references.js";
+import { buildUrl } from "../core/router.js";
 import { serviceStatus } from "../core/status.js";
 import { formatCount, formatTime } from "../core/text.js";
+
+const MAX_THUMBNAILS = 3;
 
 export function renderActivity() {
   const renderHistory = (page) =>
     page.results.length === 0
-      ? renderNotice("clock", "No edits yet", "Every edit of labels is listed here, and can be undone.")
+      ? renderNotice("clock", "No edits yet", "Every edit of labels is listed here.")
       : [h("ul", { class: "card history", "aria-label": "History" }, page.results.map(renderEdit)), renderPager(page)];
   return [
-    renderHeading("Activity", "Edits of labels, newest first."),
+    renderHeading(
+      "Activity",
+      "Edits of labels, newest first.",
+      h("a", { class: "button", href: buildUrl("versions") }, "Model versions"),
+    ),
     renderSync(serviceStatus.state?.sync),
     renderQuery(usePages("history", { limit: PAGE_SIZE }), renderHistory),
   ];
 }
 
 function renderEdit(edit) {
+  const { id, summary, created_at: createdAt, undone, details } = edit;
+  const imageIds = (details.ids ?? []).slice(0, MAX_THUMBNAILS).filter((imageId) => useImage(imageId).data !== null);
+  const undoButton = renderActionButton(
+    `undo:${id}`,
+    { disabled: undone },
+    () => undoEdit(id),
+    undone ? "Undone" : "Undo",
+  );
   return h(
     "li",
-    { key: edit.id, class: edit.undone ? "row input-group muted" : "row input-group" },
-    div("grow", h("p", {}, edit.summary), h("p", { class: "muted small" }, formatTime(edit.created_at))),
-    renderButton({ disabled: edit.undone }, () => undoEdits([edit]), edit.undone ? "Undone" : "Undo"),
+    { key: id, class: undone && "muted" },
+    div("", h("p", { class: "summary" }, summary), h("p", { class: "muted small" }, formatTime(createdAt))),
+    div("row input-group", renderIdTiles(imageIds, "miniature"), (isUndoable(edit) || undone) && undoButton),
   );
 }
 

@@ -1,22 +1,26 @@
 // Labels and similar images for photos that are not in the library. The files stay in memory until the tab reloads.
 
 import {
+  renderActionButton,
   renderButton,
   renderFilePicker,
   renderHeading,
   renderIcon,
   renderNotice,
   renderParameterSelect,
+  renderPrecisionSelect,
   renderQuery,
 } from "../components/controls.js";
+import { Explanation } from "../components/explanation.js";
 import { renderFrame, renderScores, renderTiles } from "../components/images.js";
 import { fetchPreview, postJson } from "../core/api.js";
 import { div, h, scheduleRender } from "../core/dom.js";
 import { useQuery } from "../core/queries.js";
+import { useImage } from "../core/references.js";
 import { buildUrl, deriveUrl, getRoute, navigate } from "../core/router.js";
 import { uploadFiles } from "../core/uploads.js";
 
-/** Each entry is `{ key, file, batch, isAdded }`. `batch` lists the entries that were chosen together. */
+/** Each entry is `{ key, file, batch, id }`. `batch` lists the entries chosen together; `id` is set by an upload. */
 const entries = new Map();
 
 export function annotateFiles(files) {
@@ -32,11 +36,13 @@ export function annotateFiles(files) {
 async function addEntries(batch) {
   await Promise.all(
     batch.map(async (entry) => {
-      entry.isAdded = (await uploadFiles([entry.file])).length > 0;
+      [entry.id] = await uploadFiles([entry.file]);
+      scheduleRender();
     }),
   );
-  scheduleRender();
 }
+
+const useIsAdded = ({ id }) => Boolean(id && useImage(id).data);
 
 export function renderAnnotate(model) {
   const entry = entries.get(getRoute().parameters.get("file"));
@@ -65,8 +71,9 @@ function renderBatch(current) {
         renderFrame(key, () => fetchPreview(file), ""),
       ),
     );
-  const addAll = renderButton(
-    { disabled: batch.every(({ isAdded }) => isAdded) },
+  const addAll = renderActionButton(
+    `add:${batch[0].key}:all`,
+    { disabled: batch.map(useIsAdded).every(Boolean) },
     () => addEntries(batch),
     `Add all ${batch.length} to library`,
   );
@@ -78,11 +85,12 @@ function renderBatch(current) {
 }
 
 function renderEntry(entry, model) {
-  const { key, file, isAdded } = entry;
-  const method = getRoute().parameters.get("method");
-  const usePost = (path, query) =>
-    useQuery([path, key, query, model.version], () => postJson(path, { query, form: { file } }), { isImmutable: true });
-  const annotationQuery = usePost("annotate", { top_k: 8, method });
+  const { key, file } = entry;
+  const isAdded = useIsAdded(entry);
+  const { method, min_precision } = Object.fromEntries(getRoute().parameters);
+  const usePost = (path, query) => useQuery([path, key, query], () => postJson(path, { query, form: { file } }));
+  const annotationQuery = usePost("annotate", { top_k: 8, method, min_precision });
+  const explanation = new Explanation(annotationQuery.data, `file:${key}`);
   const methods = Object.fromEntries(
     model.methods.map((name) => [name, name === "blend" ? "Blend" : name.toUpperCase()]),
   );
@@ -93,13 +101,15 @@ function renderEntry(entry, model) {
   return [
     entry.batch.length > 1 && renderBatch(entry),
     div(
-      "columns",
+      "columns inspection",
       div(
         "stack subject",
-        renderFrame(key, () => fetchPreview(file), file.name, "contain"),
+        renderFrame(key, () => fetchPreview(file), file.name, "contain", explanation.renderRegion()),
+        explanation.renderDetails(),
         div(
           "row",
-          renderButton(
+          renderActionButton(
+            `add:${key}`,
             { class: "primary", disabled: isAdded || !annotationQuery.data },
             () => addEntries([entry]),
             renderIcon(isAdded ? "yes" : "plus"),
@@ -113,9 +123,12 @@ function renderEntry(entry, model) {
         div(
           "row",
           h("h2", { class: "grow" }, "Labels"),
+          renderPrecisionSelect("Own thresholds"),
           model.methods.length > 1 && renderParameterSelect("Method", "method", methods),
         ),
-        renderQuery(annotationQuery, ({ concepts, tags }) => renderScores({ concepts: concepts.slice(0, 3), tags })),
+        renderQuery(annotationQuery, ({ concepts, tags }) =>
+          renderScores({ concepts: concepts.slice(0, 3), tags }, explanation),
+        ),
         h("p", { class: "muted small" }, "Bold labels are accepted."),
       ),
     ),

@@ -1,6 +1,7 @@
 // Labels that are probably wrong or missing. An answered finding keeps its position, so nothing moves under the pointer.
 
 import {
+  renderActionButton,
   renderButton,
   renderHeading,
   renderNotice,
@@ -11,7 +12,8 @@ import {
 import { renderId, renderTile } from "../components/images.js";
 import { PAGE_SIZE, getFilters, renderFilterChips, usePages } from "../components/search.js";
 import { div, h } from "../core/dom.js";
-import { answerQuestion, undoEdits } from "../core/edits.js";
+import { answerQuestion, isActionRunning, undoEdit } from "../core/edits.js";
+import { getQuestionKey, getVerdict, useImage, useIsUndoable } from "../core/references.js";
 import { getRoute, getViewKey, getViewState, updateViewState } from "../core/router.js";
 import { formatCount, formatPercent } from "../core/text.js";
 
@@ -19,7 +21,12 @@ const MIN_SCORE = 0.2;
 const OVERVIEW_FINDINGS_PER_LABEL = 4;
 const FINDING_FILTERS = { "": "All findings", wrong: "Probably wrong", missing: "Probably missing" };
 
-const getFindingKey = ({ id, kind, label }) => JSON.stringify([id, kind, label]);
+/** The stored answer to a finding, "accepted" or "rejected", or else null. */
+function useAnswer(item) {
+  const image = useImage(item.id).data;
+  const verdict = image && getVerdict(image, item);
+  return verdict === "accepted" || verdict === "rejected" ? verdict : null;
+}
 
 export function renderAudit() {
   const { finding, label } = Object.fromEntries(getRoute().parameters);
@@ -39,16 +46,20 @@ export function renderAudit() {
     if (!label || label === counts.label) findingCount += counts.wrong + counts.missing;
   }
   const viewKey = getViewKey();
-  const { answers = {} } = getViewState(viewKey);
+  // The findings that were pressed here, as `{ item, index, editId }` by key.
+  const { pinned = {} } = getViewState(viewKey);
 
   const renderFindings = (page) => {
-    const findings = page.results.filter((item) => !answers[getFindingKey(item)]);
-    for (const { item, index } of Object.values(answers).sort((a, b) => a.index - b.index))
-      findings.splice(index, 0, item);
+    const listedKeys = new Set(page.results.map(getQuestionKey));
+    // An undone finding has no answer before the list has it again, so it stays while its action runs.
+    const isShown = ({ item }, key) => useAnswer(item) || listedKeys.has(key) || isActionRunning(key);
+    const pins = Object.entries(pinned).flatMap(([key, pin]) => (isShown(pin, key) ? [pin] : []));
+    const findings = page.results.filter((item) => !pinned[getQuestionKey(item)]);
+    for (const { item, index } of pins.sort((a, b) => a.index - b.index)) findings.splice(index, 0, item);
     if (findings.length === 0)
       return renderNotice("yes", "Nothing looks wrong", "The audit checks the pictures that people have labelled.");
     const isCapped = page.total < findingCount;
-    const answerCount = Object.keys(answers).length;
+    const hasAnswers = pins.some(({ item }) => useAnswer(item));
     return [
       div(
         "row summary-row",
@@ -58,7 +69,7 @@ export function renderAudit() {
           formatCount(findingCount, "finding"),
           isCapped && `; at most ${perLabel} of each label shown`,
         ),
-        answerCount > 0 && renderButton({}, () => updateViewState({ answers: {} }), "Hide answered"),
+        hasAnswers && renderButton({}, () => updateViewState({ pinned: {} }), "Hide answered"),
       ),
       h(
         "ul",
@@ -81,29 +92,26 @@ export function renderAudit() {
 }
 
 function renderFinding(item, index, viewKey) {
-  const key = getFindingKey(item);
-  const answer = getViewState(viewKey).answers?.[key];
+  const key = getQuestionKey(item);
+  const pin = getViewState(viewKey).pinned?.[key];
+  const answer = pin && useAnswer(item);
   const isWrong = item.finding === "wrong";
-  const setAnswer = (value) => {
-    const answers = { ...getViewState(viewKey).answers, [key]: value };
-    if (!value) delete answers[key];
-    updateViewState({ answers }, viewKey);
-  };
+  const setPin = (editId) =>
+    updateViewState({ pinned: { ...getViewState(viewKey).pinned, [key]: { item, index, editId } } }, viewKey);
   const save = async (applies) => {
-    setAnswer({ item, index, applies });
-    const edits = await answerQuestion(item, applies);
-    setAnswer(edits && { item, index, applies, edits });
+    setPin();
+    setPin((await answerQuestion(item, applies))?.id);
   };
-  const undo = async () => (await undoEdits(answer.edits)) && setAnswer(null);
+  const renderChoice = (applies, className, text) =>
+    renderActionButton(key, { class: className }, () => save(applies), text);
   const controls = answer
     ? [
-        h("span", { class: "muted" }, answer.applies ? (isWrong ? "Kept" : "Added") : "Rejected"),
-        renderButton({ disabled: !answer.edits }, undo, "Undo"),
+        h("span", { class: "muted answer" }, answer === "rejected" ? "Rejected" : isWrong ? "Kept" : "Added"),
+        useIsUndoable(pin.editId) && renderActionButton(key, {}, () => undoEdit(pin.editId), "Undo"),
       ]
-    : [
-        renderButton({ class: isWrong ? "danger" : "primary" }, () => save(!isWrong), isWrong ? "Reject" : "Add"),
-        renderButton({}, () => save(isWrong), isWrong ? "Keep" : "Reject"),
-      ];
+    : isWrong
+      ? [renderChoice(false, "danger", "Reject"), renderChoice(true, false, "Keep")]
+      : [renderChoice(true, "primary", "Add"), renderChoice(false, false, "Reject")];
   return h(
     "li",
     { key, class: answer ? "card answered" : "card" },

@@ -32,7 +32,7 @@ export function renderDuplicates() {
 
 async function keepCopy(keep, ids) {
   const remove = ids.filter((id) => id !== keep);
-  const explanation = `${keep} gets the labels of ${formatCount(remove.length, "other picture")}, which will leave the library for good.`;
+  const explanation = `${keep} gets the labels of ${formatCount(remove.length, "other picture")}, which will leave the library. This cannot be undone.`;
   if (await confirmAction("Keep only this copy?", explanation, "Keep only this")) {
     await runChange(() => postJson("duplicates/resolve", { json: { keep, remove } }));
   }

@@ -4,7 +4,7 @@ import {
   MAX_LABEL_LENGTH,
   NON_BLANK,
   getPageCount,
-  renderButton,
+  renderActionButton,
   renderHeading,
   renderIcon,
   renderIconButton,
@@ -19,12 +19,16 @@ import { div, h } from "../core/dom.js";
 import { deleteLabel, renameLabel } from "../core/edits.js";
 import { confirmAction, openDialog } from "../core/overlays.js";
 import { buildUrl, deriveUrl, getRoute, navigate } from "../core/router.js";
-import { formatCount, formatNumber, formatPercent } from "../core/text.js";
+import { foldText, formatCount, formatNumber, formatPercent } from "../core/text.js";
 
 const PAGE_SIZE = 100;
+/** With fewer pictures, a label's measured quality is mostly noise, and improving it helps few pictures. */
+const MIN_PICTURES_FOR_WEAKEST = 10;
+const getComparableQuality = (card) =>
+  card.library_count >= MIN_PICTURES_FOR_WEAKEST ? (card.average_precision ?? 2) : 2;
 const COMPARATORS = {
   count: (a, b) => b.library_count - a.library_count,
-  weakest: (a, b) => (a.average_precision ?? 2) - (b.average_precision ?? 2),
+  weakest: (a, b) => getComparableQuality(a) - getComparableQuality(b) || b.library_count - a.library_count,
   name: (a, b) => a.name.localeCompare(b.name),
 };
 const COLUMNS = [
@@ -39,10 +43,11 @@ const COLUMNS = [
 
 export function renderLabels() {
   const { filter = "", sort } = Object.fromEntries(getRoute().parameters);
+  const foldedFilter = foldText(filter);
   const oninput = ({ target }) => navigate(deriveUrl({ filter: target.value }), { replace: true });
-  const renderTable = ({ labels }) => {
+  const renderList = ({ labels }) => {
     const matches = labels
-      .filter(({ name }) => name.toLowerCase().includes(filter.trim().toLowerCase()))
+      .filter(({ name, synonyms }) => [name, ...synonyms].some((text) => foldText(text).includes(foldedFilter)))
       .sort(Object.hasOwn(COMPARATORS, sort) ? COMPARATORS[sort] : COMPARATORS.count);
     if (matches.length === 0) return renderNotice("tag", "No such label", "You can teach it from a few examples.");
     const shown = matches.slice(0, PAGE_SIZE * getPageCount());
@@ -56,6 +61,8 @@ export function renderLabels() {
     renderHeading(
       "Labels",
       "Quality is measured on pictures that the model did not learn from. Open a label to check its predictions.",
+      h("a", { class: "button", href: buildUrl("vocabulary") }, "Vocabulary"),
+      h("a", { class: "button", href: buildUrl("precision") }, "Precision"),
       h("a", { class: "button", href: buildUrl("write") }, "Write preview"),
       h("a", { class: "button primary", href: buildUrl("teach") }, renderIcon("plus"), "Teach a label"),
     ),
@@ -65,7 +72,7 @@ export function renderLabels() {
       renderParameterSelect("Order", "sort", { count: "Most pictures", weakest: "Weakest first", name: "By name" }),
     ),
     renderSuggestions(useJson("labels/suggestions").data?.results ?? []),
-    renderQuery(useJson("labels", { untrained: true }), renderTable),
+    renderQuery(useJson("labels", { untrained: true }), renderList),
   ];
 }
 
@@ -81,7 +88,7 @@ function renderSuggestions(suggestions) {
         `${from} (${formatNumber(fromCount)}) → ${to} (${formatNumber(toCount)}) `,
         h("span", { class: "muted small" }, reason),
       ),
-      renderButton({ "aria-label": `Merge ${from} into ${to}` }, () => renameLabel(suggestion), "Merge"),
+      renderActionButton("merge", { "aria-label": `Merge ${from} into ${to}` }, () => renameLabel(suggestion), "Merge"),
     );
   };
   // Collapsed, so that its arrival barely moves the rows.

@@ -11,7 +11,7 @@ import {
   renderQuery,
 } from "../components/controls.js";
 import { renderFacets, renderFilterChips, renderSearchForm, useSearchResults } from "../components/search.js";
-import { Selection, renderGrid, renderSelectionToolbar } from "../components/selection.js";
+import { renderGrid, renderSelectionToolbar, useResultSelection } from "../components/selection.js";
 import { div, h } from "../core/dom.js";
 import { buildUrl, getRoute, getViewState, updateViewState } from "../core/router.js";
 import { formatCount } from "../core/text.js";
@@ -20,10 +20,9 @@ import { uploadFiles } from "../core/uploads.js";
 const SORT_ORDERS = { taken: "Newest taken", added: "Newest added", id: "By path" };
 
 export function renderLibrary(model) {
-  const { query, isRanked, fetchIds, getBadge } = useSearchResults();
+  const { query, isRanked, idRequest, getBadge } = useSearchResults();
   const { tag, like } = Object.fromEntries(getRoute().parameters);
-  const selection = new Selection();
-  const onselectall = () => selection.selectAll(fetchIds);
+  const { selection, selectAll: onselectall } = useResultSelection(query.data?.results ?? [], idRequest);
   const { isSidebarOpen } = getViewState("facets");
   const toggleSidebar = () => updateViewState({ isSidebarOpen: !isSidebarOpen }, "facets");
   const renderResults = (page) =>

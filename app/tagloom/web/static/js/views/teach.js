@@ -15,7 +15,8 @@ import { renderTile } from "../components/images.js";
 import { renderFilterChips, renderSearchForm, useSearchResults } from "../components/search.js";
 import { Selection, renderGrid } from "../components/selection.js";
 import { div, h } from "../core/dom.js";
-import { sendFeedback } from "../core/edits.js";
+import { runExclusively, sendFeedback } from "../core/edits.js";
+import { useImage } from "../core/references.js";
 import { buildUrl, deriveUrl, getRoute, getViewState, navigate, updateViewState } from "../core/router.js";
 import { startTraining } from "../core/status.js";
 import { uploadFiles } from "../core/uploads.js";
@@ -24,12 +25,11 @@ const STATE_KEY = "teach";
 
 export async function addExampleFiles(files) {
   const ids = await uploadFiles(files);
-  const examples = new Selection(STATE_KEY);
-  examples.replace([...examples.ids, ...ids]);
+  updateViewState({ selectedIds: [...(getViewState(STATE_KEY).selectedIds ?? []), ...ids] }, STATE_KEY);
 }
 
 export function renderTeach() {
-  const examples = new Selection(STATE_KEY);
+  const examples = new Selection((id) => useImage(id).data !== null, STATE_KEY);
   const ids = [...examples.ids];
   const { query, getBadge } = useSearchResults();
   const defaultValue = getRoute().parameters.get("label") ?? "";
@@ -56,7 +56,7 @@ export function renderTeach() {
       "card stack",
       renderForm(
         { class: "row input-group" },
-        teach,
+        () => runExclusively("teach", teach),
         renderTextInput("Name of the label", "label", {
           stateKey: STATE_KEY,
           defaultValue,
