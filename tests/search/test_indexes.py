@@ -8,10 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tagloom.annotation.options import AnnotationOptions
+from tagloom.annotation.tagger import Tagger
 from tagloom.arrays import get_top_columns, normalize_rows
 from tagloom.errors import BusyError
 from tagloom.indexes.approximate import ApproximateIndex
 from tagloom.indexes.cache import CacheFile
+from tagloom.labels import parse_label
+from tagloom.library import Term
 from tagloom.repository import ModelRepository
 from tagloom.search import Finder
 from tagloom_training.demo import draw_picture
@@ -143,3 +147,28 @@ def test_the_approximate_index_searches_as_widely_as_its_data_needs(tmp_path, sp
         matches = [index.find_nearest(vectors[query], 10, allowed[:0], allowed * 2)[0] for query in queries]
         assert all(len(rows) == 10 and np.isin(rows, allowed * 2).all() for rows in matches)
         assert np.mean([np.isin(true, ours).mean() for true, ours in zip(exact, matches, strict=True)]) >= 0.95
+
+
+def test_stored_predictions_equal_the_annotations_or_are_withheld(finder, repository, model, add_image):
+    rows = finder.get_rows().tolist()
+    stored = finder.get_stored_predictions(rows)
+    assert sorted(stored) == rows
+    for entry, annotation in Tagger(repository, model).annotate_rows(rows, AnnotationOptions(accepted_only=True)):
+        expected = {label.label: label.score for label in annotation.concepts + annotation.tags}
+        assert {item.label: item.score for item in stored[entry.row]} == pytest.approx(expected, abs=1e-4)
+
+    add_image("new", draw_picture(77)[0])
+    assert sorted(finder.get_stored_predictions(finder.get_rows().tolist())) == rows
+    assert Finder(repository, model).get_stored_predictions(rows) == {}
+    repository.library.rename_label("snow", "sea")
+    assert finder.get_stored_predictions(rows) == {}
+
+
+def test_a_term_without_examples_gets_a_column(finder, repository):
+    finder.review()
+    repository.library.import_terms([Term(parse_label("Weather")), Term(parse_label("Weather|snow"))])
+    assert {match.id for match in finder.by_tag("snow", top_k=999) if match.confident} == {
+        match.id for match in finder.by_tag("Weather", top_k=999) if match.confident
+    }
+    stored = finder.get_stored_predictions(finder.get_rows().tolist())
+    assert {"Weather", "snow"} <= {item.label for items in stored.values() for item in items}

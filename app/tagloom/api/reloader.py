@@ -24,7 +24,7 @@ from tagloom.search import Finder
 _INDEX_TIMEOUT_SECONDS = 20
 _MAX_RETRY_SECONDS = 60
 _MAX_UNSERVED_FINDERS = 2
-_PREDICTION_OPTIONS = AnnotationOptions(top_k=30, accepted_only=True)
+_PREDICTION_OPTIONS = AnnotationOptions(top_k=100, accepted_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +45,19 @@ class ServedModel:
             raise UsageError(
                 f"predictions=true allows {MAX_PAGE_SIZE:,} images on a page; this one has {len(images):,}."
             )
-        images_by_id = {image.id: image for image in images}
-        rows = self.tagger.repository.library.get_rows_by_id(images_by_id)
-        for entry, annotation in self.tagger.annotate_rows([*rows.values()], _PREDICTION_OPTIONS):
-            given = {fold_text(name) for label in entry.labels for name in (label.name, *label.levels)}
-            predictions = [
+        images_by_id, library = {image.id: image for image in images}, self.tagger.repository.library
+        entries = library.get_entries([*library.get_rows_by_id(images_by_id).values()])
+        predictions = self.finder.get_stored_predictions([row for row, entry in entries.items() if not entry.feedback])
+        for entry, annotation in self.tagger.annotate_rows([*entries.keys() - predictions], _PREDICTION_OPTIONS):
+            predictions[entry.row] = [
                 Prediction(label=label.label, kind=kind, score=label.score, origin=label.origin)
                 for kind, labels in zip(LABEL_KINDS, (annotation.concepts, annotation.tags), strict=True)
                 for label in labels
-                if fold_text(label.label) not in given
             ]
-            images_by_id[entry.id].predictions = sorted(predictions, key=lambda prediction: -prediction.score)
+        for row, accepted in predictions.items():
+            given = {fold_text(name) for label in entries[row].labels for name in (label.name, *label.levels)}
+            ranked = sorted(accepted, key=lambda prediction: (-prediction.score, prediction.label))
+            images_by_id[entries[row].id].predictions = [item for item in ranked if fold_text(item.label) not in given]
 
 
 @dataclass(frozen=True, slots=True)

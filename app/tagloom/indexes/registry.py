@@ -71,6 +71,13 @@ class IndexRegistry:
             raise BusyError("The vocabulary changed while the library was being scored. Retry shortly.")
         return layers
 
+    def peek_scores(self, vocabulary: ServedVocabulary) -> ScoreLayers | None:
+        """Return the score table as last updated, if it has been built and decides exactly as `vocabulary` does."""
+        if not vocabulary.terms and vocabulary.cards != self.model.labels:
+            return None
+        index = self._indexes.get(_get_score_index_name(vocabulary))
+        return None if index is None else cast("ScoreLayers | None", index.peek_snapshot())
+
     def list_model_indexes(self) -> list[SyncedIndex[Any]]:
         """Return the indexes that a new version needs."""
         spaces: list[Space] = ["visual", "latent"] if self.model.has_latent_space else ["visual"]

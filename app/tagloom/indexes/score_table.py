@@ -175,6 +175,12 @@ def flatten_layers(layers: ScoreLayers) -> ScoreTable:
     return ScoreTable.concatenate([*tables, *([] if layers.delta is None else [layers.delta])])
 
 
+def keep_layer_rows(layers: ScoreLayers, rows: IntArray) -> ScoreTable:
+    """Return the current cells of `rows` in both layers, unsorted."""
+    base, delta = (None if table is None else table.keep_rows(rows) for table in (layers.base, layers.delta))
+    return flatten_layers(replace(layers, base=base, delta=delta))
+
+
 def select_uncertain_cells(
     layers: ScoreLayers, states: Sequence[LabelState], columns: IntArray, count: int
 ) -> ScoreTable:

@@ -13,13 +13,22 @@ from tagloom.annotation.tagger import limit_blas_threads
 from tagloom.annotation.vocabulary import ServedVocabulary
 from tagloom.arrays import BoolArray, Features, FloatArray, IntArray, make_row_slices
 from tagloom.cpus import get_cpu_count
-from tagloom.indexes.score_table import COLUMN_BITS, LabelState, ScoreLayers, ScoreTable, flatten_layers
-from tagloom.indexes.synced import BLOCK_ROWS, IndexLayers, IndexUpdate, iter_feature_blocks
+from tagloom.indexes.score_table import (
+    COLUMN_BITS,
+    LabelState,
+    ScoreLayers,
+    ScoreTable,
+    flatten_layers,
+    keep_layer_rows,
+)
+from tagloom.indexes.synced import BLOCK_ROWS, IndexUpdate, iter_feature_blocks
 from tagloom.labels import LABEL_KINDS
 from tagloom.library import LabelTable, Library
 from tagloom.progress import ProgressCallback
 
 _LABEL_TABLE_ROWS = 32_768
+_MAX_RESCORED_ROWS = 16
+"""For so few relabeled rows, scoring is faster than a scan of the base."""
 _MAX_THREADS = 4
 _MAX_CELLS_PER_JOB = 4_000_000
 _TOP_LABELS_PER_IMAGE = 16
@@ -55,7 +64,7 @@ class ScoreIndexBuilder:
     def update_delta(self, layers: ScoreLayers, update: IndexUpdate, progress: ProgressCallback) -> ScoreTable:
         tables = [] if layers.delta is None else [layers.delta.drop_rows(update.stale)]
         unscored_rows = update.relabeled
-        if len(update.relabeled) > BLOCK_ROWS:  # For a few rows, scoring is faster than a scan of the base.
+        if len(update.relabeled) > _MAX_RESCORED_ROWS:
             relabeled_cells, unscored_rows = self._relabel_cells(layers, update.relabeled)
             tables.append(relabeled_cells)
         tables += self._score_rows(np.union1d(update.encoded, unscored_rows), progress)
@@ -75,8 +84,7 @@ class ScoreIndexBuilder:
         """Give the stored cells of `rows` their new states. Also return the rows that lack a score they now need."""
         vocabulary = self._get_vocabulary()
         truth = _GroundTruth(self._library.read_label_table(rows), vocabulary)
-        base, delta = (None if table is None else table.keep_rows(truth.rows) for table in (layers.base, layers.delta))
-        cells = flatten_layers(IndexLayers(layers.revision, base, layers.stale_rows, delta))
+        cells = keep_layer_rows(layers, truth.rows)
 
         def pack_keys(cell_rows: IntArray, columns: IntArray) -> IntArray:
             return np.asarray(cell_rows.astype(np.int64) << COLUMN_BITS | vocabulary.card_indexes[columns])

@@ -76,6 +76,10 @@ class SyncedIndex[State: Snapshot](ABC):
                 with self._lock:
                     self._reader_count -= 1
 
+    def peek_snapshot(self) -> State | None:
+        """Return the latest snapshot, which may be out of date, or `None` before the first build has finished."""
+        return self._snapshot
+
     def start_update(self) -> Future[None]:
         """Start an update in the background, unless one is running, and return it."""
         with self._lock:

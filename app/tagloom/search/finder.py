@@ -1,5 +1,7 @@
 """`Finder`: every query on a library, under one model version."""
 
+from collections.abc import Sequence
+
 from tagloom.arrays import Features, IntArray
 from tagloom.curation.audit import AuditOptions, list_findings
 from tagloom.curation.review import list_questions
@@ -10,6 +12,7 @@ from tagloom.curation.schemas import (
     FindingType,
     LibraryImage,
     MergeSuggestion,
+    Prediction,
     ReviewQuestion,
 )
 from tagloom.curation.version_comparison import compare_versions
@@ -23,6 +26,7 @@ from tagloom.progress import ProgressCallback, ignore_progress
 from tagloom.repository import ModelRepository
 from tagloom.search.facets import count_facets
 from tagloom.search.filters import NO_FILTER, FilterResolver, SearchFilter
+from tagloom.search.predictions import read_stored_predictions
 from tagloom.search.ranking import MATCH_SOURCES, Ranker
 from tagloom.search.schemas import (
     Facets,
@@ -145,6 +149,10 @@ class Finder:
     def get_rows(self, search_filter: SearchFilter = NO_FILTER) -> IntArray:
         """Return the ascending library rows of the matching images, as `Tagger.annotate_rows` takes them."""
         return self._filters.get_rows(search_filter)
+
+    def get_stored_predictions(self, rows: Sequence[int]) -> dict[int, list[Prediction]]:
+        """Return the accepted labels before feedback, for those `rows` that need no scoring."""
+        return read_stored_predictions(self._indexes, rows)
 
     def count_facets(self, search_filter: SearchFilter = NO_FILTER) -> Facets:
         """Count the matching images by directory, capture date and label."""
