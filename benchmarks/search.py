@@ -26,6 +26,8 @@ from tagloom.arrays import get_top_columns
 from tests.support.server import RunningServer, run_tagloom
 
 type Measurements = dict[str, float]
+type Requests = dict[str, tuple[str, dict[str, Any]]]
+"""Name -> path and query parameters."""
 
 _RECALL_QUERY_COUNT = 200
 _NEIGHBOR_COUNT = 10
@@ -49,38 +51,51 @@ def time_call(function: Callable[[], object]) -> float:
     return time.perf_counter() - started_at
 
 
-def measure_searches(
-    client: httpx.Client, size: int, tags: list[str], get_time: Callable[[], float] = time.perf_counter
-) -> Measurements:
-    """Return the median duration, by the clock `get_time`, of each kind of request for one page."""
+def list_requests(size: int, tags: list[str]) -> dict[str, Requests]:
+    """Return the requests to time, grouped by what they read: the library, the vector index or the score table."""
     image_id, frequent, rare = format_image_id(7), tags[0], tags[-1]
-    one_year = {"taken_after": "2011", "taken_before": "2012"}
-    requests: dict[str, tuple[str, dict[str, Any]]] = {
-        "by image": ("/similar", {"id": image_id}),
-        "by image, with a rare tag": ("/similar", {"id": image_id, "with_tag": rare}),
-        "by image, in one directory": ("/similar", {"id": image_id, "id_prefix": f"album {size // BLOCK_SIZE // 2}/"}),
-        "by image, untagged": ("/similar", {"id": image_id, "untagged": True}),
-        "by image, without a tag": ("/similar", {"id": image_id, "without_tag": frequent}),
-        "by tag": ("/similar", {"tag": frequent}),
-        "by tag, only predictions": ("/similar", {"tag": frequent, "without_tag": frequent}),
-        "by text": ("/similar", {"text": "a quiet afternoon"}),
-        "by text, in one year": ("/similar", {"text": "a quiet afternoon", **one_year}),
-        "by text that names a label": ("/similar", {"text": frequent}),
-        "by text, with an exclusion": ("/similar", {"text": f'a quiet afternoon -"{frequent}"'}),
-        "images with a predicted tag": ("/images", {"with_tag": frequent, "predicted": True}),
-        "images, with their predictions": ("/images", {"untagged": True, "predictions": True}),
-        "images added since a date": ("/images", {"added_after": "2020"}),
-        "facets": ("/facets", {}),
-        "facets, with a tag": ("/facets", {"with_tag": frequent}),
-        "facets, untagged": ("/facets", {"untagged": True}),
-        "audit": ("/audit", {}),
-        "audit, with a tag": ("/audit", {"with_tag": frequent}),
-        "review": ("/review", {}),
-        "review, in one year": ("/review", one_year),
+    one_year, directory = {"taken_after": "2011", "taken_before": "2012"}, f"album {size // BLOCK_SIZE // 2}/"
+    return {
+        "filters": {
+            "images": ("/images", {}),
+            "images with a tag, by date": ("/images", {"with_tag": frequent, "sort": "taken"}),
+            "images added since a date": ("/images", {"added_after": "2020"}),
+            "images, scored for their predictions": ("/images", {"untagged": True, "predictions": True}),
+            "facets": ("/facets", {}),
+            "facets, with a tag": ("/facets", {"with_tag": frequent}),
+            "facets, untagged": ("/facets", {"untagged": True}),
+        },
+        "search": {
+            "by image": ("/similar", {"id": image_id}),
+            "by image, with a rare tag": ("/similar", {"id": image_id, "with_tag": rare}),
+            "by image, in one directory": ("/similar", {"id": image_id, "id_prefix": directory}),
+            "by image, untagged": ("/similar", {"id": image_id, "untagged": True}),
+            "by image, without a tag": ("/similar", {"id": image_id, "without_tag": frequent}),
+            "by text": ("/similar", {"text": "a quiet afternoon"}),
+            "by text, in one year": ("/similar", {"text": "a quiet afternoon", **one_year}),
+        },
+        "scores": {
+            "by tag": ("/similar", {"tag": frequent}),
+            "by tag, only predictions": ("/similar", {"tag": frequent, "without_tag": frequent}),
+            "by text that names a label": ("/similar", {"text": frequent}),
+            "by text, with an exclusion": ("/similar", {"text": f'a quiet afternoon -"{frequent}"'}),
+            "images with a predicted tag": ("/images", {"with_tag": frequent, "predicted": True}),
+            "images, with their predictions": ("/images", {"untagged": True, "predictions": True}),
+            "audit": ("/audit", {}),
+            "audit, with a tag": ("/audit", {"with_tag": frequent}),
+            "review": ("/review", {}),
+            "review, in one year": ("/review", one_year),
+        },
     }
 
+
+def measure_requests(
+    client: httpx.Client, requests: Requests, get_time: Callable[[], float] = time.perf_counter
+) -> Measurements:
+    """Return the median duration, by the clock `get_time`, of each of `requests` for one page."""
+
     def time_request(path: str, parameters: dict[str, Any]) -> float:
-        client.post("/feedback", json={"id": image_id, "accept": ["benchmark"]}).raise_for_status()
+        client.post("/feedback", json={"id": format_image_id(7), "accept": ["benchmark"]}).raise_for_status()
         page_size = {} if path == "/facets" else {"limit" if path == "/images" else "top_k": _PAGE_SIZE}
         started_at = get_time()
         page = get_json(client, path, **page_size, **parameters)
@@ -152,13 +167,14 @@ def measure_library(model_directory: Path, size: int, *, only_requests: bool) ->
     tags = [label.name for label in PhotoGenerator().tags]
     with run_tagloom(model_directory) as server:
         client = server.client
-        measurements = {
-            "build or load the vector index, s": time_call(
-                partial(get_json, client, "/similar", id=format_image_id(0))
-            ),
-            "build or load the score table, s": time_call(partial(get_json, client, "/similar", tag=tags[0])),
-        }
-        measurements |= measure_searches(client, size, tags)
+        requests = list_requests(size, tags)
+        measurements = measure_requests(client, requests["filters"])
+        for stage, name, query in (
+            ("search", "vector index", {"id": format_image_id(0)}),
+            ("scores", "score table", {"tag": tags[0]}),
+        ):
+            measurements[f"build or load the {name}, s"] = time_call(partial(get_json, client, "/similar", **query))
+            measurements |= measure_requests(client, requests[stage])
         if only_requests:
             return measurements
         return measurements | measure_stream(server) | measure_recall(client, size) | measure_edits(client, size, tags)
