@@ -32,7 +32,7 @@ _MIN_POSITIVE_COUNT = 5
 def encode_with_tagloom(encoder: EncoderSpec, examples: Sequence[Example]) -> FloatArray:
     encode = encoder.image.load(ignore_progress)
     with ThreadPoolExecutor(get_cpu_count()) as pool:
-        return np.array(list(pool.map(lambda example: encode(decode_image(example.path)), examples)))
+        return np.array(list(pool.map(lambda example: encode(decode_image(example.path)).embedding, examples)))
 
 
 def predict_leave_one_out(embeddings: FloatArray, targets: FloatArray) -> FloatArray:

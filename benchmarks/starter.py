@@ -1,6 +1,6 @@
 """The quality of the untrained starter's accepted labels, with default options.
 
-python -m benchmarks.starter DATA_DIRECTORY [--encoder NAME]
+python -m benchmarks.starter DATA_DIRECTORY [--features BLOCKS]
 
 DATA_DIRECTORY holds `nuswide/` and `corel5k/`. Only their test rows are used. `starter_judgments.tsv` is
 model-labelled: for 100 photos, a language model looked at the photo and marked each proposed label right or wrong.
@@ -16,8 +16,8 @@ from pathlib import Path
 from tagloom.annotation.tagger import Tagger
 from tagloom.connectors.examples import Example
 from tagloom.connectors.reading import read_source
-from tagloom.encoders import DEFAULT_ENCODER, ENCODERS, EncoderSpec
 from tagloom.errors import TagloomError
+from tagloom.features import DEFAULT_BLOCKS, parse_blocks
 from tagloom.model import load_starter_model
 from tagloom.repository import ModelRepository
 
@@ -64,11 +64,11 @@ def read_judgments(data_directory: Path) -> list[Judgment]:
         ]
 
 
-def collect_accepted_labels(paths: Iterable[Path], encoder: EncoderSpec = DEFAULT_ENCODER) -> AcceptedLabels:
+def collect_accepted_labels(paths: Iterable[Path], features: str) -> AcceptedLabels:
     """The concepts and tags that the starter accepts for each photo."""
     accepted = {}
     with tempfile.TemporaryDirectory() as directory, ModelRepository.open(directory, database_url="") as repository:
-        for path, result in Tagger(repository, load_starter_model(encoder)).annotate_all(set(paths)):
+        for path, result in Tagger(repository, load_starter_model(parse_blocks(features))).annotate_all(set(paths)):
             if isinstance(result, TagloomError):
                 raise result
             accepted[path] = {label.label for label in result.concepts + result.tags if label.accepted}
@@ -102,12 +102,12 @@ def print_results(examples: Sequence[Example], judgments: Sequence[Judgment], ac
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_directory", type=Path)
-    parser.add_argument("--encoder", choices=ENCODERS, default=DEFAULT_ENCODER.name)
+    parser.add_argument("--features", default=",".join(DEFAULT_BLOCKS))
     arguments = parser.parse_args()
     data_directory = arguments.data_directory.resolve()
     examples, judgments = read_source(data_directory / "nuswide" / "labels.tsv").test, read_judgments(data_directory)
     paths = [example.path for example in examples] + [judgment.path for judgment in judgments]
-    print_results(examples, judgments, collect_accepted_labels(paths, ENCODERS[arguments.encoder]))
+    print_results(examples, judgments, collect_accepted_labels(paths, arguments.features))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,17 @@ type FloatArray = NDArray[np.floating[Any]]
 type IntArray = NDArray[np.integer[Any]]
 type BoolArray = NDArray[np.bool_]
 type PixelArray = NDArray[np.uint8]
-type Features = Mapping[str, FloatArray]
-"""Block name -> images x the block's size, float32, as extracted: not yet normalised."""
+type ByteArray = NDArray[np.uint8]
+type Features = Mapping[str, NDArray[Any]]
+"""Block name -> images x the block's size, as extracted: float32 that is not yet normalised, or packed tokens."""
+
+PACKED_KEY_SUFFIX = "-packed"
+"""Ends the extractor key of a block that holds bytes."""
+
+
+def get_vector_dtype(extractor_key: str) -> np.dtype[Any]:
+    """Return the type in which the block with `extractor_key` is extracted and stored."""
+    return np.dtype("u1" if extractor_key.endswith(PACKED_KEY_SUFFIX) else "<f4")
 
 
 def normalize_rows(vectors: FloatArray) -> FloatArray:

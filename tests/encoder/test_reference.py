@@ -20,7 +20,7 @@ def load_expected(encoder, group):
 
 def test_image_embeddings_match_transformers(encoder):
     encode = encoder.image.load(ignore_progress)
-    cosines = np.array([encode(image) for image in load_images()]) @ load_expected(encoder, "images").T
+    cosines = np.array([encode(image).embedding for image in load_images()]) @ load_expected(encoder, "images").T
     assert cosines.diagonal().min() > MIN_IMAGE_COSINES[encoder.name]
     assert cosines.argmax(axis=1).tolist() == list(range(len(cosines)))
 

@@ -7,6 +7,7 @@ from PIL import Image, ImageColor
 import tagloom
 from tagloom.arrays import normalize_rows
 from tagloom.encoders import ENCODERS, EncoderSpec, TextEncoder
+from tagloom.encoders.spec import ImageEncoding
 from tagloom_training.pipeline import train
 
 TRAINED_COLORS = ("red", "lime", "blue")
@@ -17,7 +18,7 @@ def embed_color(rgb):
 
 
 def encode_image(image):
-    return embed_color(np.asarray(image).mean(axis=(0, 1)))
+    return ImageEncoding(embed_color(np.asarray(image).mean(axis=(0, 1))))
 
 
 class ToyImageTower:

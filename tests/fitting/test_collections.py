@@ -15,6 +15,7 @@ from tagloom.labels import Label
 from tagloom.model import METHODS
 from tagloom_training.evaluation import format_held_out_summary
 from tagloom_training.fitting import splits
+from tagloom_training.fitting.cards import find_exclusive_sets
 from tagloom_training.methods import TrainingSet, graph, kernel_ridge
 from tagloom_training.metrics import compute_average_precisions
 from tests.methods.problems import make_clusters, make_empty_targets, make_targets
@@ -141,7 +142,17 @@ def test_of_concepts_that_exclude_each_other_at_most_one_is_accepted(fit):
     assert [card.excludes for card in model.labels] == [["night"], ["day"]]
     answer = build_annotation(model, select_features(pair.features, [0]), feedback={Label("concept", "night"): True})
     assert [scored.accepted for scored in answer.concepts] == [True, False]
-    assert answer.concepts[1].score > model.labels[0].threshold
+    assert answer.concepts[1].label == "day"
+
+
+def test_only_a_set_that_covers_nearly_every_image_is_exclusive():
+    rows = np.arange(420)
+    classes, seasons = np.eye(21)[rows % 21], np.eye(4)[rows % 4]
+    never_together = np.column_stack([rows < 100, rows >= 300])
+    one_off, frequent = rows[:, None] == 0, rows[:, None] % 5 > 0
+    sets = find_exclusive_sets(make_targets(np.hstack([classes, seasons, never_together, one_off, frequent])))
+    assert sorted(sorted(members.tolist()) for members in sets) == [list(range(21)), [21, 22, 23, 24]]
+    assert find_exclusive_sets(make_targets(np.hstack([never_together, frequent]))) == []
 
 
 @pytest.mark.parametrize("max_rows", [6000, 100])

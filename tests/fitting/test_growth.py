@@ -63,14 +63,27 @@ def test_rejections_of_a_starter_label_are_learned_and_it_stays_a_starter_label(
     assert model.is_starter
 
 
-def test_a_new_keyword_in_a_well_tagged_collection_is_not_buried_by_the_photos_that_lack_it(fit):
-    given = np.hstack([TRUTH, TRUTH[:, :1]])
-    given[8:, 0] = 0
-    model = fit(create_collection(TRAINING.features, [*TRAINING.labels, Label("tag", "zebra")], given))
-    is_subject = TEST.present.toarray()[:, 0] > 0
-    before = predict_zero_shot(TEST.features, NAMES[:1])[is_subject, 0] >= 0.5
-    after = model.predict_scores(TEST.features)[is_subject, 0] >= model.labels[0].threshold
-    assert after.mean() >= before.mean() - 0.05
+@pytest.mark.parametrize(("route", "min_recall"), [("table", 0.5), ("feedback", 0.9)])
+def test_a_keyword_taught_by_five_examples_is_not_buried_by_the_photos_that_lack_it(fit, route, min_recall):
+    """In a table, the other photos of the subject also count as evidence against the keyword."""
+    examples = TRUTH[:, :1] * (np.arange(240) < 5 * len(NAMES))[:, None]
+    listed = np.hstack([examples * (route == "table"), TRUTH[:, 1:], TRUTH[:, :1]])
+    accepted = np.hstack([examples * (route == "feedback"), 0 * TRUTH])
+    model = fit(create_collection(TRAINING.features, [*TRAINING.labels, Label("tag", "zebra")], listed, accepted))
+    column, is_subject = model.get_column("tag", NAMES[0]), TEST.present.toarray()[:, 0] > 0
+    is_accepted = model.predict_scores(TEST.features)[:, column] >= model.labels[column].threshold
+    assert is_accepted[is_subject].mean() >= min_recall
+    assert is_accepted[~is_subject].mean() < 0.02
+
+
+@pytest.mark.parametrize("route", ["table", "feedback"])
+def test_a_one_off_keyword_among_many_annotated_photos_stays_low(fit, route):
+    one_off = np.eye(240)[:, :1]
+    listed, accepted = (np.hstack([TRUTH, one_off * (route == name)]) for name in ("table", "feedback"))
+    accepted[:, :-1] = 0
+    model = fit(create_collection(TRAINING.features, [*TRAINING.labels, Label("tag", "belgium")], listed, accepted))
+    column, is_subject = model.get_column("tag", "belgium"), TEST.present.toarray()[:, 0] > 0
+    assert model.predict_scores(TEST.features)[is_subject, column].max() < model.labels[column].threshold
 
 
 def test_every_label_has_a_precision_interval_that_narrows_with_evidence(fit):

@@ -45,7 +45,7 @@ def test_a_manifest_that_lost_a_label_is_refused(version):
 
 def test_a_newer_format_is_refused_with_both_numbers(version):
     edit_manifest(version, lambda document: document.update(format_version=99, card=None))
-    with pytest.raises(ModelError, match=r"newer format, version 99.*up to version 2"):
+    with pytest.raises(ModelError, match=r"newer format, version 99.*up to version 3"):
         load_model(version)
 
 

@@ -55,7 +55,8 @@ def predict_zero_shot(features: Features, names: Sequence[str]) -> FloatArray:
     encoder = get_encoder(features)
     assert encoder is not None
     vocabulary = load_starter_vocabulary(encoder)
-    return vocabulary.predict_names(features[encoder.name], names, vocabulary.encode_names(names, encoder))
+    texts = vocabulary.encode_names(names, encoder)
+    return vocabulary.predict_names(features[encoder.name], names, texts, encoder.get_tokens(features))
 
 
 def measure_starter_retention(collection: TrainingCollection, tagged_count: int) -> float:

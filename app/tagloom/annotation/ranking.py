@@ -7,7 +7,6 @@ import numpy as np
 
 from tagloom.annotation.options import AnnotationOptions
 from tagloom.annotation.schemas import Annotation, ScoredLabel
-from tagloom.annotation.texts import score_texts
 from tagloom.annotation.vocabulary import Feedback, LabelDecisions, ServedVocabulary
 from tagloom.arrays import BoolArray, Features, FloatArray, get_top_columns
 from tagloom.encoders import DEFAULT_ENCODER, EncoderSpec
@@ -209,7 +208,7 @@ def _score_texts(model: Model, features: Features, texts: Sequence[str]) -> Sequ
             f"The model was not trained on the label {texts[0]!r}, and scoring free text needs a model whose "
             f"features include an encoder, such as {DEFAULT_ENCODER.name}."
         )
-    return list(score_texts(model, features, texts, encode_free_texts(model, model.encoder, texts)).T)
+    return list(model.score_texts(features, texts, encode_free_texts(model, model.encoder, texts)).T)
 
 
 def _index_feedback_by_name(feedback: Feedback) -> Mapping[str, bool]:

@@ -38,7 +38,7 @@ class TermMeaning(NamedTuple):
 
 @dataclass(frozen=True)
 class TermTexts:
-    """The arguments of `score_texts` for some terms."""
+    """The arguments of `Model.score_texts` for some terms."""
 
     meanings: Sequence[TermMeaning]
     names: list[str]
@@ -79,22 +79,14 @@ class TermScorer:
         if (texts := self.load_texts()) is None or (encoder := self._model.encoder) is None:
             return np.zeros((len(features[self._model.blocks[0]]), len(self._terms)), dtype=np.float32)
         if len(self._terms) <= _SHORTLIST_SIZE:
-            return score_texts(self._model, features, texts.names, texts.vectors)
+            return self._model.score_texts(features, texts.names, texts.vectors)
         scores = encoder.text.compute_probabilities(features[encoder.name], texts.vectors, "tag")
         for row, columns in enumerate(np.argpartition(scores, -_SHORTLIST_SIZE, axis=1)[:, -_SHORTLIST_SIZE:]):
             image = {block: vectors[row : row + 1] for block, vectors in features.items()}
-            scores[row, columns] = score_texts(self._model, image, [""] * len(columns), texts.vectors[columns])[0]
+            scores[row, columns] = self._model.score_texts(image, [""] * len(columns), texts.vectors[columns])[0]
         if words := list(compress(range(len(texts.names)), texts.names)):
-            scores[:, words] = score_texts(self._model, features, [*filter(None, texts.names)], texts.vectors[words])
+            scores[:, words] = self._model.score_texts(features, [*filter(None, texts.names)], texts.vectors[words])
         return scores
-
-
-def score_texts(model: Model, features: Features, names: Sequence[str], vectors: FloatArray) -> FloatArray:
-    """Return (images, names): the zero-shot probabilities, given the names' `vectors`. `model` needs an encoder."""
-    assert model.encoder is not None
-    if model.starter is None:
-        return model.encoder.text.compute_probabilities(features[model.encoder.name], vectors, "tag")
-    return model.starter.predict_names(features[model.encoder.name], names, vectors)
 
 
 def _get_meaning(term: Term, all_terms: TermSet) -> TermMeaning:

@@ -32,7 +32,8 @@ def list_findings(
     indexes: IndexRegistry, options: AuditOptions, page: PageRequest, allowed_rows: IntArray | None = None
 ) -> AuditPage:
     """Return one `page` of findings among `allowed_rows`, or all rows. Labels that feedback decided are omitted."""
-    vocabulary, layers, model_labels = indexes.get_vocabulary(), indexes.get_scores(), indexes.model.labels
+    vocabulary, layers = indexes.get_vocabulary(), indexes.get_scores()
+    model_labels = vocabulary.model_labels
     live_columns = np.flatnonzero(vocabulary.card_indexes >= 0)
     given = select_cells(layers, [LabelState.GIVEN], live_columns)
     labels_per_image = len(given) / max(int(np.count_nonzero(np.bincount(given.rows))), 1)

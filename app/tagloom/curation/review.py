@@ -68,8 +68,8 @@ def list_questions(
 
 def _select_reviewable_columns(indexes: IndexRegistry) -> IntArray:
     """All labels, except deleted ones and starter labels that serve only as a fallback."""
-    model = indexes.model
-    is_primary = [card.origin == "library" or card.kind not in model.starter_fallback_kinds for card in model.labels]
+    fallback_kinds, cards = indexes.model.starter_fallback_kinds, indexes.get_vocabulary().model_labels
+    is_primary = [card.origin == "library" or card.kind not in fallback_kinds for card in cards]
     return np.flatnonzero(np.array(is_primary, dtype=bool) & (indexes.get_vocabulary().card_indexes >= 0))
 
 
@@ -77,7 +77,7 @@ def _rank_candidates(
     indexes: IndexRegistry, columns: IntArray, page_size: int, allowed_rows: IntArray | None
 ) -> tuple[Iterator[_Candidate], int]:
     """Return the candidates in descending order of gain, computed lazily, and their number."""
-    layers, label_count = indexes.get_scores(), len(indexes.model.labels)
+    layers, label_count = indexes.get_scores(), len(indexes.get_vocabulary().model_labels)
     count = min(max(_MIN_CANDIDATES_PER_LABEL, 4 * page_size // max(len(columns), 1)), _MAX_CANDIDATES_PER_LABEL)
     allowed = layers if allowed_rows is None else restrict_layers(layers, UNDECIDED_STATES, columns, allowed_rows)
     undecided = select_uncertain_cells(allowed, UNDECIDED_STATES, columns, count)
@@ -106,7 +106,7 @@ def _rank_candidates(
 
 def _compute_label_weights(indexes: IndexRegistry, image_counts: FloatArray) -> FloatArray:
     """One answer affects a rare library label most. Of the starter's labels, only the frequent ones matter."""
-    is_own = np.array([card.origin == "library" for card in indexes.model.labels], dtype=bool)
+    is_own = np.array([card.origin == "library" for card in indexes.get_vocabulary().model_labels], dtype=bool)
     starter_weights = _STARTER_WEIGHT * image_counts / image_counts.max(initial=1)
     return np.where(is_own, (1 + image_counts) ** -_RARITY_EXPONENT, starter_weights)
 

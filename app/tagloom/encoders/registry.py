@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tagloom.encoders.cache import Checkpoint
-from tagloom.encoders.siglip.towers import WIDTH, SiglipImageTower, SiglipTextTower
+from tagloom.encoders.siglip.towers import WIDTH, SiglipImageTower, SiglipTextTower, SiglipTokenTower
 from tagloom.encoders.spec import EncoderSpec
 from tagloom.encoders.text import TextEncoder
 
@@ -74,12 +74,17 @@ _SIGLIP2_IMAGE = SiglipImageTower(
     outlier_layers=(0, *range(5, 12)),
     quantize_patches=False,
 )
-_SIGLIP2 = EncoderSpec(name="siglip2", embedding_size=WIDTH, image=_SIGLIP2_IMAGE, text=_SIGLIP2_TEXT)
-FAST_ENCODER = EncoderSpec(
-    name="siglip2-fast",
-    embedding_size=WIDTH,
-    image=replace(_SIGLIP2_IMAGE, variant="-160-1", side=160, merges=((5, 64), (7, 42), (9, 30))),
-    text=_SIGLIP2_TEXT,
+
+
+def _create_siglip2(name: str, image: SiglipImageTower, relative_cost: float) -> EncoderSpec:
+    tokens = SiglipTokenTower(**vars(image), projection_path=_DATA_DIRECTORY / "siglip2-token-space.safetensors")
+    return EncoderSpec(name, WIDTH, image, _SIGLIP2_TEXT, relative_cost, tokens)
+
+
+_SIGLIP2 = _create_siglip2("siglip2", _SIGLIP2_IMAGE, relative_cost=1.0)
+FAST_ENCODER = _create_siglip2(
+    "siglip2-fast",
+    replace(_SIGLIP2_IMAGE, variant="-160-1", side=160, merges=((5, 64), (7, 42), (9, 30))),
     relative_cost=0.5,
 )
 """The encoder that `train` suggests before a long run."""

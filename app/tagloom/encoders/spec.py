@@ -4,22 +4,32 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
-from tagloom.arrays import FloatArray, normalize_rows
+from tagloom.arrays import ByteArray, Features, FloatArray, normalize_rows
 from tagloom.encoders.text import TextEncoder
+from tagloom.encoders.tokens import ImageTokens, TokenFormat
 from tagloom.errors import EncoderError
 from tagloom.progress import ProgressCallback, ignore_progress
 
-type ImageEncoder = Callable[[Image.Image], FloatArray]
-"""An upright RGB image -> its float32 unit vector. Thread-safe."""
+type ImageEncoder = Callable[[Image.Image], ImageEncoding]
+"""Encodes an upright RGB image. Thread-safe."""
 
 _REFERENCE_PATTERN_SIDE = 224
 _REFERENCE_TOLERANCE = 0.06
 """A distance between unit vectors. Rounding on other CPUs moves the reference by up to 0.04, and fp32 by 0.08."""
+
+
+class ImageEncoding(NamedTuple):
+    """The output for one image."""
+
+    embedding: FloatArray
+    """A float32 unit vector."""
+    tokens: ByteArray | None = None
+    """From `TokenFormat.pack_tokens`, if the tower is a `TokenTower`."""
 
 
 class ImageTower(Protocol):
@@ -33,6 +43,18 @@ class ImageTower(Protocol):
         """Return the process's instance of the model, downloading and building it if necessary."""
 
 
+class TokenTower(ImageTower, Protocol):
+    """An image model that also gives token vectors."""
+
+    @property
+    def token_key(self) -> str:
+        """Changes whenever the tokens of any image do."""
+
+    @property
+    def token_format(self) -> TokenFormat:
+        """The layout of `ImageEncoding.tokens`."""
+
+
 @dataclass(frozen=True)
 class EncoderSpec:
     """One encoder.
@@ -43,6 +65,7 @@ class EncoderSpec:
         image: The image model. Its key is the one under which features are stored.
         text: The text model, with its prompts and zero-shot calibration. Encoders may share one.
         relative_cost: CPU time per image, as a multiple of the default encoder's.
+        tokens: `image` with token vectors, which replaces it in a model that has `token_block`.
     """
 
     name: str
@@ -50,6 +73,18 @@ class EncoderSpec:
     image: ImageTower
     text: TextEncoder
     relative_cost: float = 1.0
+    tokens: TokenTower | None = None
+
+    @property
+    def token_block(self) -> str:
+        """The name of the feature block that holds its token vectors."""
+        return f"{self.name}-tokens"
+
+    def get_tokens(self, features: Features) -> ImageTokens | None:
+        """Return the token vectors among `features`, or `None` if they have none."""
+        if self.tokens is None or self.token_block not in features:
+            return None
+        return ImageTokens(self.tokens.token_format, features[self.token_block])
 
     def check_reference_vector(self, reference: Sequence[float]) -> None:
         """Raise `EncoderError` unless `reference` was computed by this encoder, on any CPU."""
@@ -72,5 +107,5 @@ def compute_reference_vector(encode: ImageEncoder) -> tuple[float, ...]:
     """Return the mean embedding of a fixed pattern in four rotations. The mean reduces rounding noise."""
     y, x = np.mgrid[:_REFERENCE_PATTERN_SIDE, :_REFERENCE_PATTERN_SIDE].astype(np.uint8)
     pattern = np.dstack([x ^ y, x | y, x & y])
-    embeddings = [encode(Image.fromarray(np.rot90(pattern, turns))) for turns in range(4)]
+    embeddings = [encode(Image.fromarray(np.rot90(pattern, turns))).embedding for turns in range(4)]
     return tuple(normalize_rows(np.mean(embeddings, axis=0)).tolist())

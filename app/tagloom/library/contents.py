@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 from sqlalchemy import Column, Connection, bindparam, delete, select, update
 
-from tagloom.arrays import FloatArray, IntArray
+from tagloom.arrays import FloatArray, IntArray, get_vector_dtype
 from tagloom.images import Fingerprint
 from tagloom.library.changes import log_input_changes
 from tagloom.library.database import delete_rows, get_next_number, insert_rows, is_in, read_mapping
@@ -101,7 +101,7 @@ def store_encodings(connection: Connection, encodings: Sequence[EncodedImage], i
             new_vectors[content, extractor] = {
                 "content": content,
                 "extractor": extractor,
-                "vector": np.asarray(vector, dtype="<f4").tobytes(),
+                "vector": np.asarray(vector, dtype=get_vector_dtype(key)).tobytes(),
                 "from_thumbnail": encoding.from_thumbnail,
             }
     insert_rows(connection, features, new_vectors.values())
@@ -144,7 +144,9 @@ def read_features(
         for block, key in keys.items()
     }
     complete = [row for row in rows if all(row in block_blobs for block_blobs in blobs.values())]
-    matrices = {block: _stack_vectors([blobs[block][row] for row in complete]) for block in blobs if complete}
+    matrices = {
+        block: _stack_vectors([blobs[block][row] for row in complete], key) for block, key in keys.items() if complete
+    }
     return np.array(complete, dtype=np.int64), matrices
 
 
@@ -155,7 +157,7 @@ def find_features(
     blobs: dict[str, bytes] = dict(connection.execute(_VECTORS_BY_FINGERPRINT, parameters).all())
     if not blobs or not blobs.keys() >= set(keys.values()):
         return None
-    return {block: _stack_vectors([blobs[key]]) for block, key in keys.items()}
+    return {block: _stack_vectors([blobs[key]], key) for block, key in keys.items()}
 
 
 def find_missing_features(connection: Connection, keys: ExtractorKeys) -> dict[tuple[str, ...], list[int]]:
@@ -182,5 +184,5 @@ def _find_extractor(connection: Connection, key: str) -> int:
     return connection.scalar(select(extractors.c.number).where(extractors.c.name == key)) or 0
 
 
-def _stack_vectors(blobs: Sequence[bytes]) -> FloatArray:
-    return np.frombuffer(bytearray().join(blobs), "<f4").reshape(len(blobs), -1)
+def _stack_vectors(blobs: Sequence[bytes], key: str) -> FloatArray:
+    return np.frombuffer(bytearray().join(blobs), get_vector_dtype(key)).reshape(len(blobs), -1)

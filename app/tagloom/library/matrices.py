@@ -72,7 +72,7 @@ def read_collection(connection: Connection, keys: ExtractorKeys) -> TrainingColl
         is_encoded[indices] = True
         for block, vectors in blocks.items():
             if block not in features:
-                features[block] = np.empty((photo_count, vectors.shape[1]), dtype=np.float32)
+                features[block] = np.empty((photo_count, vectors.shape[1]), dtype=vectors.dtype)
             features[block][indices] = vectors
     if not is_encoded.all():
         features = {block: vectors[is_encoded] for block, vectors in features.items()}

@@ -111,7 +111,7 @@ features = Table(
     metadata,
     _create_key("content"),
     _create_key("extractor"),
-    _create_required("vector", LargeBinary),  # Little-endian float32.
+    _create_required("vector", LargeBinary),  # Of the type that `get_vector_dtype` gives.
     _create_required("from_thumbnail", Boolean),
 )
 

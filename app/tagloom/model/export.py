@@ -41,6 +41,9 @@ def export_version(source_directory: Path, output_directory: Path) -> None:
         counts = np.array([card.count for card in cards[: len(weights.few_shot.intercepts)]])
         is_photo = (counts < MIN_GROUP_SIZE) | (weights.few_shot.example_cosines > MAX_PHOTO_COSINE)
         weights = replace(weights, few_shot=_remove_detectors(weights.few_shot, is_photo))
+        if weights.pooling is not None:  # A label's direction comes from the same examples as its detector.
+            directions = weights.pooling.label_directions * ~is_photo[:, None]
+            weights = replace(weights, pooling=replace(weights.pooling, label_directions=directions))
     if weights.events is not None:
         weights = replace(weights, events=_remove_events(weights.events))
     write_version(output_directory, manifest, cards, weights, None)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, computed_field
 
 from tagloom.labels import LEVEL_SEPARATOR, Label, LabelKey, LabelKind, fold_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 type LabelOrigin = Literal["library", "starter"]
 type StarterMode = Literal["auto", "all", "none", "concepts"]

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tagloom.arrays import BoolArray, Features, FloatArray, IntArray, make_row_slices, normalize_rows
-from tagloom.encoders import DEFAULT_ENCODER, EncoderSpec, get_encoder
+from tagloom.arrays import BoolArray, Features, FloatArray, IntArray, get_vector_dtype, make_row_slices, normalize_rows
+from tagloom.encoders import get_encoder
 from tagloom.errors import EncoderError, UsageError
-from tagloom.features import FeatureExtractor, get_block_size, get_extractor_key
+from tagloom.features import DEFAULT_BLOCKS, FeatureExtractor, get_block_size, get_extractor_key
 from tagloom.labels import LABEL_KINDS, LabelKind, fold_text
 from tagloom.metadata.capture import CaptureMetadata
 from tagloom.model.held_out import HeldOutPredictions
 from tagloom.model.manifest import LabelCard, Manifest, index_cards
 from tagloom.model.names import NameClassifier
+from tagloom.model.pooling import pool_features
 from tagloom.model.scorers import LatentScorer, Method, ScorerInputs
 from tagloom.model.serialization import (
     MANIFEST_FILE,
@@ -47,6 +48,8 @@ class Model:
         """The version's copy of the starter vocabulary; `None` without an encoder, and in format 1."""
         self.version, self.blocks = manifest.version, manifest.blocks
         self.encoder = get_encoder(self.blocks)
+        self.trained_label_count = len(cards)
+        """The columns before those of the starter labels."""
         self.is_starter = not any(card.learned for card in cards)
         """Whether it has learned no label, and scores by names alone."""
         self.methods: tuple[str, ...] = ("zero-shot",) if self.is_starter else ("blend",)
@@ -99,6 +102,14 @@ class Model:
             self.weights.events.adjust_scores(scores, captures)
         return scores
 
+    def score_texts(self, features: Features, names: Sequence[str], vectors: FloatArray) -> FloatArray:
+        """Return images x names zero-shot probabilities, as `StarterVocabulary.predict_names`. It needs an encoder."""
+        assert self.encoder is not None
+        embeddings = features[self.encoder.name]
+        if self.starter is None:
+            return self.encoder.text.compute_probabilities(embeddings, vectors, "tag")
+        return self.starter.predict_names(embeddings, names, vectors, self.encoder.get_tokens(features))
+
     def embed_visual(self, features: Features) -> FloatArray:
         """Return unit rows whose cosine is visual similarity: the encoder's, else the learned mix of blocks."""
         if self.encoder is not None:
@@ -127,25 +138,28 @@ class Model:
     def _create_inputs(self, features: Features) -> ScorerInputs:
         assert self.weights.space is not None
         assert self.weights.ensemble is not None
-        return self.weights.ensemble.base_models.create_inputs(self.weights.space.transform(features), None)
+        blocks = pool_features(features, self.encoder, self.weights.pooling).blocks
+        return self.weights.ensemble.base_models.create_inputs(self.weights.space.transform(blocks), None)
 
     def _predict(self, features: Features, method: Method, known: IntArray | None) -> FloatArray:
-        weights, embeddings = self.weights, features[self.encoder.name] if self.encoder else None
-        if (name_classifier := weights.names or weights.zero_shot) is None or embeddings is None:
+        weights, encoder = self.weights, self.encoder
+        if (name_classifier := weights.names or weights.zero_shot) is None or encoder is None:
             name_scores = np.zeros((len(features[self.blocks[0]]), len(self.labels)), dtype=np.float32)
         else:
-            name_scores = name_classifier.predict(embeddings)
+            name_scores = name_classifier.predict(features[encoder.name], encoder.get_tokens(features))
         if weights.space is None:
             return name_scores
-        scores, vectors = name_scores.copy(), weights.space.transform(features)
+        pooled = pool_features(features, encoder, weights.pooling)
+        scores, vectors = name_scores.copy(), weights.space.transform(pooled.blocks)
         if weights.few_shot is not None:
             count = len(weights.few_shot.intercepts)
             scores[:, :count] = weights.few_shot.predict(vectors, name_scores[:, :count])
         if weights.ensemble is not None:
             count = weights.ensemble.label_count
             known = known[known < count] if known is not None and (known < count).any() else None
+            inliers = weights.ensemble.novelty.predict_inliers(features[encoder.name] if encoder else vectors)
             scores[:, :count] = weights.ensemble.predict(
-                vectors, embeddings, name_scores[:, :count], scores[:, :count], method, known
+                vectors, pooled.embeddings, inliers, name_scores[:, :count], scores[:, :count], method, known
             )
         return scores
 
@@ -155,14 +169,17 @@ def load_model(directory: Path) -> Model:
     contents = read_version(directory)
     with report_corruption(directory / MANIFEST_FILE, "it does not describe the weights: "):
         model = Model(*contents, directory)
-        model.predict_scores({block: np.ones((1, get_block_size(block)), dtype=np.float32) for block in model.blocks})
+        keys = model.manifest.extractors
+        model.predict_scores({x: np.ones((1, get_block_size(x)), get_vector_dtype(keys[x])) for x in model.blocks})
     return model
 
 
 @cache
-def load_starter_model(encoder: EncoderSpec = DEFAULT_ENCODER) -> Model:
-    """Return the built-in model, which needs no training."""
+def load_starter_model(blocks: tuple[str, ...] = DEFAULT_BLOCKS) -> Model:
+    """Return the built-in model, which needs no training, for the encoder and any tokens among `blocks`."""
+    if (encoder := get_encoder(blocks)) is None:
+        return load_starter_model()
     texts = np.zeros((0, encoder.embedding_size), dtype=np.float32)
-    names = NameClassifier.create(load_starter_vocabulary(encoder), [], texts, LABEL_KINDS)
-    manifest = Manifest(version="starter", blocks=(encoder.name,), extractors={encoder.name: encoder.image.key})
-    return Model(manifest, [], ModelWeights(names=names))
+    names = NameClassifier.create(load_starter_vocabulary(encoder), [], [], texts, LABEL_KINDS)
+    keys = {block: str(get_extractor_key(block)) for block in blocks if block in {encoder.name, encoder.token_block}}
+    return Model(Manifest(version="starter", blocks=tuple(keys), extractors=keys), [], ModelWeights(names=names))

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from tagloom.arrays import FloatArray, IntArray, sigmoid
+from tagloom.encoders.tokens import ImageTokens
 from tagloom.labels import Label, LabelKind
 from tagloom.model.manifest import LabelCard
 from tagloom.starter import STARTER_THRESHOLD, StarterVocabulary
@@ -41,12 +42,20 @@ class NameClassifier:
 
     @classmethod
     def create(
-        cls, vocabulary: StarterVocabulary, labels: Sequence[Label], texts: FloatArray, kinds: Collection[LabelKind]
+        cls,
+        vocabulary: StarterVocabulary,
+        labels: Sequence[Label],
+        names: Sequence[str],
+        texts: FloatArray,
+        kinds: Collection[LabelKind],
     ) -> Self:
-        """Create the classifier for `labels`, and for the other labels of `vocabulary` of the given `kinds`."""
+        """Create the classifier for `labels`, and for the other labels of `vocabulary` of the given `kinds`.
+
+        `names` and `texts` are what each label is scored by, as for `StarterVocabulary.predict_names`.
+        """
         keys = {label.key for label in labels}
         columns = np.flatnonzero([label.kind in kinds and label.key not in keys for label in vocabulary.labels])
-        return cls(vocabulary.to_tensors(), tuple(label.leaf for label in labels), texts, columns, STARTER_THRESHOLD)
+        return cls(vocabulary.to_tensors(), tuple(names), texts, columns, STARTER_THRESHOLD)
 
     @cached_property
     def vocabulary(self) -> StarterVocabulary:
@@ -58,10 +67,10 @@ class NameClassifier:
         labels = (self.vocabulary.labels[column] for column in self.starter_columns.tolist())
         return [LabelCard(kind=x.kind, name=x.name, threshold=self.starter_threshold, learned=False) for x in labels]
 
-    def predict(self, embeddings: FloatArray) -> FloatArray:
+    def predict(self, embeddings: FloatArray, tokens: ImageTokens | None) -> FloatArray:
         """Return images x (names + starter labels) probabilities."""
-        starter = self.vocabulary.predict_probabilities(embeddings)
-        named = self.vocabulary.predict_names(embeddings, self.names, self.texts, starter)
+        starter = self.vocabulary.predict_probabilities(embeddings, tokens)
+        named = self.vocabulary.predict_names(embeddings, self.names, self.texts, tokens, starter)
         return np.hstack([named, starter[:, self.starter_columns]])
 
 
@@ -77,8 +86,8 @@ class ZeroShotClassifier:
     midpoints: FloatArray
     """For each label, the cosine at which its probability is 0.5."""
 
-    def predict(self, embeddings: FloatArray) -> FloatArray:
-        """Return images x labels probabilities."""
+    def predict(self, embeddings: FloatArray, tokens: ImageTokens | None) -> FloatArray:
+        """Return images x labels probabilities. Format 1 has no tokens."""
         return sigmoid(self.slope * (embeddings @ self.texts.T - self.midpoints))
 
 
@@ -97,7 +106,7 @@ class NamePrior:
     }
 
     texts: FloatArray
-    """labels x embedding size. Their cosines mean the same in every collection."""
+    """labels x the size of `EnsembleFeatures.embeddings`. Their cosines mean the same in every collection."""
     directions: FloatArray
     """embedding size x labels."""
     offsets: FloatArray

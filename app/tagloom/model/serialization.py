@@ -27,6 +27,7 @@ from tagloom.model.few_shot import FewShotClassifier
 from tagloom.model.held_out import HeldOutPredictions
 from tagloom.model.manifest import FORMAT_VERSION, LabelCard, Manifest, ValidationMetrics
 from tagloom.model.names import NameClassifier, ZeroShotClassifier
+from tagloom.model.pooling import WordPooling
 from tagloom.model.space import FeatureSpace
 
 MANIFEST_FILE = "manifest.json"
@@ -47,6 +48,7 @@ class ModelWeights:
         "ensemble": "ensemble",
         "events": "events",
         "zero_shot": "zero_shot",
+        "pooling": "pooling",
     }
 
     space: FeatureSpace | None = None
@@ -56,6 +58,7 @@ class ModelWeights:
     events: EventContext | None = None
     zero_shot: ZeroShotClassifier | None = None
     """In place of `names`, in a version from format 1."""
+    pooling: WordPooling | None = None
 
 
 def write_version(
@@ -104,6 +107,8 @@ def read_version(directory: Path) -> tuple[Manifest, list[LabelCard], ModelWeigh
         values = _read_values(directory / WEIGHTS_FILE, document)
         if document["format_version"] == 1:
             values = migration.upgrade_weights(values, document["labels"])
+        if document["format_version"] < 3:
+            values["pooling"] = None
         return manifest, cards, decode(ModelWeights, values)
 
 

@@ -146,7 +146,7 @@ class ModelRepository:
     def get_default_blocks(self) -> tuple[str, ...]:
         """Return the feature blocks for a directory without a trained version, keeping any encoder that it uses."""
         from tagloom.encoders import ENCODERS
-        from tagloom.features import DEFAULT_BLOCKS
+        from tagloom.features import DEFAULT_BLOCKS, get_extractor_key
         from tagloom.features.classic import CLASSIC_BLOCKS
 
         if not self.has_library:
@@ -155,7 +155,7 @@ class ModelRepository:
             return tuple(blocks)
         stored_keys = self.library.get_extractor_keys()
         encoders = [name for name, encoder in ENCODERS.items() if encoder.image.key in stored_keys]
-        if not encoders or set(encoders) & set(DEFAULT_BLOCKS):
+        if not encoders or stored_keys >= set(map(get_extractor_key, DEFAULT_BLOCKS)):
             return DEFAULT_BLOCKS
         return (*(block for block in DEFAULT_BLOCKS if block in CLASSIC_BLOCKS), encoders[0])
 
@@ -166,7 +166,6 @@ class ModelRepository:
 
     def load_model(self, version: str | None = None) -> Model:
         """Load `version`. The default is the current version, or the starter if the directory is untrained."""
-        from tagloom.encoders import DEFAULT_ENCODER, get_encoder
         from tagloom.model import load_model, load_starter_model
 
         version = version or self.get_current_version()
@@ -175,7 +174,7 @@ class ModelRepository:
         if version is None and self.database_url and (self.path / HISTORY_FILE).exists():
             raise ModelError(f"The database has no model, but {self.path} has. Copy it with: tagloom move-library")
         if version or self._starts_with_starter or self._has_served_starter():
-            return load_starter_model(get_encoder(self.get_default_blocks()) or DEFAULT_ENCODER)
+            return load_starter_model(self.get_default_blocks())
         raise ModelError(f"{self.path} holds no trained model. Create one with: tagloom train SOURCE --out DIR")
 
     def lease_version(self, version: str | None) -> AbstractContextManager[None]:

@@ -39,10 +39,13 @@ def rebuild_vocabulary(word_list: WordList, encoder: EncoderSpec, *, encode_all:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tagloom.starter", description=__doc__)
     parser.add_argument("--encode-all", action="store_true", help="Reuse no stored vector.")
+    parser.add_argument("--fit-token-space", action="store_true", help="Also fit the tokens' projection to the words.")
     arguments = parser.parse_args()
     word_list = read_word_list()
     for encoder in {encoder.text.name: encoder for encoder in ENCODERS.values()}.values():
         rebuild_vocabulary(word_list, encoder, encode_all=arguments.encode_all)
+        if arguments.fit_token_space and encoder.tokens:
+            encoder.tokens.token_format.write_projection(load_starter_vocabulary(encoder).vectors)
 
 
 if __name__ == "__main__":

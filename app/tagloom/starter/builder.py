@@ -32,6 +32,12 @@ class WordList:
     """For each broad label, the labels that imply it."""
     families: list[str]
     """The labels whose descendants compete with each other. A label in several families competes in the first."""
+    everyday: list[str]
+    ubiquitous: list[str]
+    synonyms: dict[str, str]
+    """Another name -> its label."""
+    text_labels: list[str]
+    """The labels that, with their descendants, can describe a picture of text."""
     parameters: Mapping[str, ScoringParameters]
     """By the name of the text encoder."""
 
@@ -59,7 +65,19 @@ def read_word_list(path: Path = WORD_LIST_PATH) -> WordList:
     tags = sorted(set(names) - concepts.keys())
     phrases = concepts | {name: document["phrases"].get(name, [name]) for name in tags}
     parameters = {name: ScoringParameters(**values) for name, values in document["calibration"].items()}
-    return WordList(list(concepts), tags, phrases, children, document["families"], parameters)
+    synonyms = {synonym: name for name, others in document["synonyms"].items() for synonym in others}
+    return WordList(
+        list(concepts),
+        tags,
+        phrases,
+        children,
+        document["families"],
+        document["everyday"],
+        document["ubiquitous"],
+        synonyms,
+        [*document["text_labels"], *document["tags"]["paper_and_screens"]],
+        parameters,
+    )
 
 
 def build_tensors(word_list: WordList, vectors: FloatArray, parameters: ScoringParameters) -> dict[str, NDArray[Any]]:
@@ -80,11 +98,18 @@ def build_tensors(word_list: WordList, vectors: FloatArray, parameters: ScoringP
     look_alikes[is_descendant | is_descendant.T | (family_roots[:, None] == family_roots)] = 0
     look_alikes[: len(word_list.concepts)] = look_alikes[:, : len(word_list.concepts)] = 0
 
-    metadata = StarterMetadata(concepts=word_list.concepts, tags=word_list.tags, parameters=parameters)
+    metadata = StarterMetadata(
+        concepts=word_list.concepts, tags=word_list.tags, parameters=parameters, synonyms=word_list.synonyms
+    )
+    is_text = np.isin(list(word_list.phrases), word_list.text_labels)
     return {
         "metadata": np.frombuffer(metadata.model_dump_json().encode(), np.uint8),
         "vectors": quantized,
         "biases": (-parameters.slope * midpoints).astype(np.float16),
+        "hubness": hubness.astype(np.float16),
+        "is_everyday": np.isin(list(word_list.phrases), word_list.everyday),
+        "is_ubiquitous": np.isin(list(word_list.phrases), word_list.ubiquitous),
+        "describes_text": is_text | is_descendant[is_text].any(axis=0),
         "lineage": np.array(np.nonzero(is_descendant), dtype=np.int16),
         "family_roots": family_roots.astype(np.int16),
         "look_alikes": np.array(np.nonzero(look_alikes), dtype=np.int16),

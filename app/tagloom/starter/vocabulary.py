@@ -15,13 +15,16 @@ from scipy.sparse import csr_array
 from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices, normalize_rows, sigmoid
 from tagloom.encoders import DEFAULT_ENCODER, EncoderSpec
 from tagloom.encoders.text import MAX_CACHED_TEXTS, TextEncoder
+from tagloom.encoders.tokens import ImageTokens, TokenFormat
 from tagloom.labels import Label, fold_text
+from tagloom.starter.token_scoring import TokenParameters, TokenScorer
 
 type Tensors = Mapping[str, NDArray[Any]]
 
 STARTER_THRESHOLD = 0.5
 """The probability from which a label that is scored by its name is accepted."""
 
+_TEXT_LABEL = "text"
 _MAX_CACHED_NAME_LISTS = 8
 """A model looks up the same list of names for every image."""
 _TRANSLATION_COSINES = (0.35, 0.6)
@@ -56,6 +59,11 @@ class ScoringParameters(BaseModel):
     """Tags whose vectors are closer than this compete, with a weight that rises linearly from 0."""
     look_alike_weight: float = 0
     """That weight at a cosine of 1."""
+    text_slope: float = 0
+    text_midpoint: float = 0
+    """The sigmoid that detects a picture of text, from its cosine with the label `text`."""
+    tokens: TokenParameters | None = None
+    """Replaces the slopes and midpoints above for images that have token vectors."""
 
 
 class StarterMetadata(BaseModel):
@@ -66,6 +74,8 @@ class StarterMetadata(BaseModel):
     concepts: list[str]
     tags: list[str]
     parameters: ScoringParameters
+    synonyms: dict[str, str] = {}
+    """Another name -> its label."""
 
 
 class StarterVocabulary:
@@ -78,7 +88,7 @@ class StarterVocabulary:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         metadata = StarterMetadata.model_validate_json(tensors["metadata"].tobytes())
-        self.parameters = metadata.parameters
+        self.parameters, self._synonyms = metadata.parameters, metadata.synonyms
         self.labels = [Label("concept", name) for name in metadata.concepts]
         self.labels += [Label("tag", name) for name in metadata.tags]
         """Concepts first. No two have the same name."""
@@ -87,6 +97,7 @@ class StarterVocabulary:
         self.vectors.setflags(write=False)
         self._biases = tensors["biases"].astype(np.float32)[:, None]
         self._find_columns = lru_cache(_MAX_CACHED_NAME_LISTS)(self._look_up_names)
+        self._get_token_directions = cache(self._project_labels)
         self._find_translation = lru_cache(MAX_CACHED_TEXTS)(self._compute_translation)
 
         label_count = len(self.labels)
@@ -108,24 +119,36 @@ class StarterVocabulary:
         return dict(self._tensors)
 
     def get_column(self, name: str) -> int | None:
-        """The index in `labels` of `name`, in any case, or of its singular or plural."""
+        """The index in `labels` of `name`, in any case, or of its synonym, singular or plural."""
         return self._columns.get(fold_text(name))
 
-    def predict_probabilities(self, embeddings: FloatArray) -> FloatArray:
-        """Map image `embeddings` (images, embedding size) to probabilities (images, labels).
+    def predict_probabilities(self, embeddings: FloatArray, tokens: ImageTokens | None = None) -> FloatArray:
+        """Map image `embeddings` (images, embedding size) and their `tokens` to probabilities (images, labels).
 
         Look-alikes share their probability, and no label scores above its ancestors.
         """
         probabilities = np.empty((len(embeddings), len(self.labels)), dtype=np.float32)
         for rows in make_row_slices(len(embeddings) if self.labels else 0, len(self.labels), cells=200_000):
             cosines = self._weights @ embeddings[rows].T
-            shares = self._compute_shares(cosines)
-            gaps = np.maximum(self._get_descendant_maxima(cosines) - cosines[self._parents], 0)
-            cosines[self._parents] += self.parameters.descendant_weight * gaps
-            block = sigmoid(self.parameters.slope * cosines + self._biases) * shares
-            block[self._parents] = np.maximum(block[self._parents], self._get_descendant_maxima(block))
-            probabilities[rows] = block.T
+            if tokens is None:
+                block = self._score_embeddings(cosines)
+            else:
+                directions = self._get_token_directions(tokens.format)
+                block = self._token_scorer.predict(cosines, tokens[rows], directions, self._get_branch_maxima)
+            self._apply_text_rule(block, embeddings[rows])
+            probabilities[rows] = self._get_branch_maxima(block).T
         return probabilities
+
+    def get_everyday_columns(self) -> IntArray:
+        """The labels of things that are often in a photo without being its subject."""
+        return np.flatnonzero(self._token_scorer.is_everyday)
+
+    def get_matching_vectors(self, names: Sequence[str], text_vectors: FloatArray) -> FloatArray:
+        """`text_vectors`, from `encode_names`, with each broad label's vector moved toward its descendants'."""
+        columns, is_known = self._find_columns(tuple(names))
+        vectors = text_vectors.copy()
+        vectors[is_known] = self._weights[columns[is_known]]
+        return vectors
 
     def encode_names(self, names: Sequence[str], encoder: EncoderSpec) -> FloatArray:
         """Unit vectors (names, embedding size). Only names outside the vocabulary go through the text tower.
@@ -150,6 +173,7 @@ class StarterVocabulary:
         embeddings: FloatArray,
         names: Sequence[str],
         text_vectors: FloatArray,
+        tokens: ImageTokens | None = None,
         probabilities: FloatArray | None = None,
     ) -> FloatArray:
         """The probability that each of `names` applies to each image, with no example: (images, names).
@@ -160,21 +184,64 @@ class StarterVocabulary:
             embeddings: Shape (images, embedding size).
             names: Label names or free text, in any language that the encoder reads.
             text_vectors: The result of `encode_names` for `names`.
+            tokens: The images' token vectors.
             probabilities: The result of `predict_probabilities` for `embeddings`, if the caller has it.
         """
         columns, is_known = self._find_columns(tuple(names))
         result = np.empty((len(embeddings), len(names)), dtype=np.float32)
         if is_known.any():
             for rows in make_row_slices(len(embeddings), len(self.labels)):
-                block = self.predict_probabilities(embeddings[rows]) if probabilities is None else probabilities[rows]
+                if probabilities is None:
+                    block = self.predict_probabilities(embeddings[rows], None if tokens is None else tokens[rows])
+                else:
+                    block = probabilities[rows]
                 result[rows, is_known] = block[:, columns[is_known]]
-        margins = embeddings @ text_vectors[~is_known].T - self.parameters.free_text_midpoint
-        result[:, ~is_known] = sigmoid(self.parameters.free_text_slope * margins)
+        if not is_known.all():
+            result[:, ~is_known] = self._score_free_texts(embeddings, tokens, text_vectors[~is_known])
         return result
+
+    @cached_property
+    def _token_scorer(self) -> TokenScorer:
+        assert self.parameters.tokens is not None
+        return TokenScorer(
+            self.parameters.tokens,
+            self._tensors["is_everyday"],
+            self._tensors["is_ubiquitous"],
+            self._tensors["hubness"].astype(np.float32),
+            np.log1p(np.diff(self._lineage.indptr), dtype=np.float32),
+            self._family_roots,
+            csr_array(self._look_alikes - self._lineage),
+        )
+
+    def _apply_text_rule(self, probabilities: FloatArray, embeddings: FloatArray) -> None:
+        """On a picture of text, keep only the labels of text: the encoder takes the word TIGER for a tiger."""
+        if self.parameters.text_slope and (column := self.get_column(_TEXT_LABEL)) is not None:
+            margins = embeddings @ self.vectors[column] - self.parameters.text_midpoint
+            is_text = sigmoid(self.parameters.text_slope * margins)
+            probabilities *= 1 - is_text * ~self._tensors["describes_text"][:, None]
+            probabilities[column] = np.maximum(probabilities[column], is_text)
+
+    def _project_labels(self, token_format: TokenFormat) -> FloatArray:
+        return self._weights @ token_format.projection
+
+    def _score_embeddings(self, cosines: FloatArray) -> FloatArray:
+        """Map the `cosines` (labels, images) of images without tokens to probabilities."""
+        gaps = self._get_branch_maxima(cosines) - cosines
+        logits = self.parameters.slope * (cosines + self.parameters.descendant_weight * gaps) + self._biases
+        return sigmoid(logits) * self._compute_shares(cosines)
+
+    def _score_free_texts(self, embeddings: FloatArray, tokens: ImageTokens | None, texts: FloatArray) -> FloatArray:
+        cosines = embeddings @ texts.T
+        if tokens is None:
+            return sigmoid(self.parameters.free_text_slope * (cosines - self.parameters.free_text_midpoint))
+        shape = self._token_scorer.parameters.free_text
+        mixed = shape.mix_cosines(cosines, tokens.compute_best_cosines(texts @ tokens.format.projection))
+        return sigmoid(shape.slope * (mixed - shape.midpoint))
 
     @cached_property
     def _columns(self) -> dict[str, int]:
         names = {fold_text(label.name): column for column, label in enumerate(self.labels)}
+        names |= {synonym: names[name] for synonym, name in self._synonyms.items()}
         return {form: column for name, column in names.items() for form in _list_inflections(name)} | names
 
     def _look_up_names(self, names: tuple[str, ...]) -> tuple[IntArray, BoolArray]:
@@ -187,9 +254,12 @@ class StarterVocabulary:
         cosines = self.vectors @ text_encoder.encode_texts([word])[0]
         return int(cosines.argmax()), float(np.interp(cosines.max(), _TRANSLATION_COSINES, (0, 1)))
 
-    def _get_descendant_maxima(self, values: FloatArray) -> FloatArray:
-        """Reduce `values` (labels, images) to each parent's maximum over its descendants: (parents, images)."""
-        return np.maximum.reduceat(values[self._lineage.indices], self._lineage.indptr[self._parents])
+    def _get_branch_maxima(self, values: FloatArray) -> FloatArray:
+        """Replace each label's `values` (labels, images) by the maximum over itself and its descendants."""
+        maxima = values.copy()
+        descendant_maxima = np.maximum.reduceat(values[self._lineage.indices], self._lineage.indptr[self._parents])
+        maxima[self._parents] = np.maximum(values[self._parents], descendant_maxima)
+        return maxima
 
     def _compute_shares(self, cosines: FloatArray) -> FloatArray:
         """Each label's softmax share against its competitors: (labels, images), like `cosines`.

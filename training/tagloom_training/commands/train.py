@@ -41,7 +41,8 @@ def train(
         typer.Option(
             metavar="LIST",
             help="Blocks: color, edge, correlogram, texture, moments (together: classic), and at most one encoder: "
-            "siglip2, siglip2-fast or siglip. Default for a new model directory: color,edge,siglip2.",
+            "siglip2, siglip2-fast or siglip. With a siglip2 encoder, add tokens to find small and secondary objects. "
+            "Default for a new model directory: color,edge,siglip2,tokens.",
         ),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**32 - 1, help="Default: 0.")] = None,

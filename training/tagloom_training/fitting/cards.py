@@ -24,7 +24,12 @@ _DEFAULT_THRESHOLD = 0.4
 _THRESHOLDS = np.linspace(0.2, 0.8, 13).round(2)
 _THRESHOLD_PENALTY = 8
 _MAX_RELATED, _MIN_RELATED_COSINE = 5, 0.1
-_MAX_EXCLUSIVE_CONCEPTS = 500
+_MIN_SET_ROWS, _MIN_SET_COVERAGE = 10, 0.97
+_MAX_SET_OVERLAP = 0.2
+"""A concept joins a set unless more of its images than this have another member."""
+_MAX_SET_SEEDS = 16
+_MAX_SET_SIZE = 500
+"""Each card lists the other members, so only the most frequent are kept."""
 _NAME_PRECISION, _NAME_PREDICTION_COUNT = 0.85, 8
 """A meaningful name counts as this many predictions of this precision, which is about the starter's."""
 _MAX_EXAMPLE_EVIDENCE = 10
@@ -80,8 +85,9 @@ def create_cards(
             names = [label.name for label in partition.labels[columns]]
             for field, related in zip(fields[columns], _find_related(ensemble, columns), strict=True):
                 field["related"] = [names[column] for column in related]
-            for concept, other in zip(*find_exclusions(targets).nonzero(), strict=True) if kind == "concept" else ():
-                fields[columns.start + concept].setdefault("excludes", []).append(names[other])
+            for members in find_exclusive_sets(targets) if kind == "concept" else ():
+                for concept in members.tolist():
+                    fields[columns.start + concept]["excludes"] = [names[x] for x in sorted(members) if x != concept]
     if events is not None:
         coverages = events.event_probabilities.sum(axis=0) / events.event_probabilities.sign().sum(axis=0)
         hits[events.bound_columns] = counts[events.bound_columns]
@@ -135,19 +141,27 @@ def choose_thresholds(scores: FloatArray, truth: BoolArray, ensemble_weights: Fl
     return thresholds
 
 
-def find_exclusions(concepts: Targets) -> csr_array:
-    """Return concepts x concepts: the pairs that never co-occur, although chance predicts five co-occurrences.
+def find_exclusive_sets(concepts: Targets) -> list[IntArray]:
+    """Return the disjoint sets of concepts of which nearly every annotated image has exactly one.
 
-    If no image has two concepts, that is every pair. Only the most frequent concepts are compared.
+    That two concepts were never seen together is no evidence by itself: most pairs of rare ones never are.
     """
-    columns = np.sort(np.argsort(-concepts.counts, kind="stable")[:_MAX_EXCLUSIVE_CONCEPTS])
-    present, row_count = concepts.present[concepts.annotated], int(concepts.annotated.sum())
-    is_single_label, present = row_count >= 10 and present.nnz <= row_count, present[:, columns]
-    pairs, counts = (present.T @ present).toarray(), present.sum(axis=0)
-    is_exclusive = (pairs == 0) & (is_single_label | (np.outer(counts, counts) >= 5 * row_count))
-    np.fill_diagonal(is_exclusive, False)
-    left, right = np.nonzero(is_exclusive)
-    return csr_array((np.ones(len(left), bool), (columns[left], columns[right])), shape=(concepts.label_count,) * 2)
+    rows_by_concept = csr_array(concepts.present[concepts.annotated].T)
+    row_count, sets = rows_by_concept.shape[1], []
+    candidates = np.argsort(-np.diff(rows_by_concept.indptr), kind="stable").tolist()
+    for _ in range(_MAX_SET_SEEDS if row_count >= _MIN_SET_ROWS else 0):
+        members, member_counts = [], np.zeros(row_count, dtype=np.intp)
+        for concept in candidates:
+            rows = rows_by_concept.indices[rows_by_concept.indptr[concept] : rows_by_concept.indptr[concept + 1]]
+            if len(rows) and np.count_nonzero(member_counts[rows]) <= _MAX_SET_OVERLAP * len(rows):
+                members.append(concept)
+                member_counts[rows] += 1
+        is_set = len(members) > 1 and (member_counts == 1).mean() >= _MIN_SET_COVERAGE
+        if is_set:
+            sets.append(np.array(members[:_MAX_SET_SIZE]))
+        used = set(members if is_set else members[:1])
+        candidates = [concept for concept in candidates if concept not in used]
+    return sets
 
 
 def _measure_labels(

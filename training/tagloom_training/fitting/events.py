@@ -132,7 +132,9 @@ def find_bound_candidates(collection: TrainingCollection, events: Events, vector
     coverages = hits.sum(axis=1) / np.maximum(hits.sign() @ annotated_counts, 1)
     is_eligible = (totals >= _MIN_EXAMPLES) & (hits.sum(axis=1) >= 0.8 * totals) & (coverages >= _MIN_COVERAGE)
     examples_by_label, mean = csr_array(present.T), vectors.mean(axis=0)
-    for label in np.flatnonzero(is_eligible & [label.kind == "tag" for label in collection.labels]).tolist():
+    for label in np.flatnonzero(
+        is_eligible & np.array([label.kind == "tag" for label in collection.labels], bool)
+    ).tolist():
         label_events, rows = hits[[label]].indices, examples_by_label[[label]].indices
         examples = _subsample(rows[events.ids[rows] >= 0])
         others = _subsample(np.setdiff1d(membership[label_events].indices, rows))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import coo_array, csr_array
 from scipy.sparse.csgraph import connected_components
-from sklearn.model_selection import GroupKFold
 
 from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices
 from tagloom_training.methods import TrainingSet
@@ -81,7 +80,7 @@ def split_rows(data: TrainingSet, taken_at: FloatArray, events: IntArray) -> Spl
     fold_members = [np.arange(len(sample))]
     if is_whole:
         fold_count = min(len(distinct), next(count for size, count in _FOLD_COUNTS.items() if len(sample) < size))
-        fold_members = [members for _, members in GroupKFold(fold_count).split(sample, groups=groups)]
+        fold_members = _assign_folds(groups, fold_count)
     folds = []
     for members in fold_members:
         training_mask = ~np.isin(events, events[sample[members]])
@@ -116,3 +115,13 @@ def _find_duplicates(
         pairs.append(np.stack([left[is_linked], right[is_linked] + part.start]).astype(np.int32))
     left, right = np.hstack(pairs)
     return csr_array(coo_array((np.ones(len(left), dtype=bool), (left, right)), shape=(len(rows), len(others))))
+
+
+def _assign_folds(groups: IntArray, fold_count: int) -> list[IntArray]:
+    """Return the indices in each fold, as `GroupKFold` does. Importing scikit-learn would add 0.6 s to a retrain."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    folds, totals = np.empty(len(sizes), dtype=np.intp), np.zeros(fold_count, dtype=np.intp)
+    for group in np.argsort(sizes, kind="stable")[::-1]:
+        folds[group] = totals.argmin()
+        totals[folds[group]] += sizes[group]
+    return [np.flatnonzero(folds[groups] == fold) for fold in range(fold_count)]

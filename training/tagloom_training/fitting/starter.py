@@ -1,12 +1,13 @@
 """Which starter labels a version keeps, and what the starter says about the library's label names."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
 from tagloom.arrays import BoolArray, FloatArray, make_row_slices
 from tagloom.encoders import EncoderSpec
-from tagloom.labels import LABEL_KINDS, Label, LabelKind
+from tagloom.labels import LABEL_KINDS, LabelKind
 from tagloom.library import TrainingCollection
 from tagloom.model import Model, StarterMode
 from tagloom.progress import ProgressCallback
@@ -40,31 +41,29 @@ def select_fallback_kinds(mode: StarterMode, ensemble_weights: Mapping[LabelKind
 
 
 def encode_names(
-    labels: Sequence[Label],
+    names: Sequence[str],
     is_encoded: BoolArray,
     vocabulary: StarterVocabulary,
     encoder: EncoderSpec,
     previous: Model | None,
     progress: ProgressCallback,
 ) -> FloatArray:
-    """Return labels x embedding size, with zeros outside `is_encoded`.
+    """Return names x embedding size, with zeros outside `is_encoded`.
 
-    The text tower is slow, so the vectors of `previous` are reused. The caller passes only a version that has the
-    same encoder.
+    The text tower is slow, so the vectors that `previous` has for names outside `vocabulary` are reused. The caller
+    passes only a version that has the same encoder.
     """
     vectors: dict[str, FloatArray] = {}
-    if previous is not None and previous.name_vectors is not None:
-        pairs = zip(previous.labels, previous.name_vectors, strict=False)
-        vectors = {card.label.leaf: vector for card, vector in pairs if vector.any()}
-    missing = sorted(
-        {label.leaf for label, encoded in zip(labels, is_encoded, strict=True) if encoded} - vectors.keys()
-    )
+    if previous is not None and (stored := previous.weights.names) is not None:
+        pairs = zip(stored.names, stored.texts, strict=True)
+        vectors = {name: vector for name, vector in pairs if vector.any() and vocabulary.get_column(name) is None}
+    missing = sorted(set(compress(names, is_encoded)) - vectors.keys())
     for part in make_row_slices(len(missing), 1, cells=_TEXT_BATCH_SIZE):
         vectors.update(zip(missing[part], vocabulary.encode_names(missing[part], encoder), strict=True))
         progress("Reading the labels' names", part.stop, len(missing))
-    texts = np.zeros((len(labels), encoder.embedding_size), dtype=np.float32)
+    texts = np.zeros((len(names), encoder.embedding_size), dtype=np.float32)
     for column in np.flatnonzero(is_encoded).tolist():
-        texts[column] = vectors[labels[column].leaf]
+        texts[column] = vectors[names[column]]
     return texts
 
 

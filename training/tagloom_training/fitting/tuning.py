@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg import get_lapack_funcs
 
 from tagloom.arrays import Features, FloatArray
+from tagloom.encoders import EncoderSpec
 from tagloom.model.scorers import ScorerInputs
 from tagloom.model.space import BlockScaling
 from tagloom_training.fitting.splits import Split
@@ -21,7 +22,7 @@ from tagloom_training.metrics import compute_average_precisions
 
 MIN_TUNING_ROWS = 60
 _MAX_LABEL_COUNT_RATIO = 1.5
-_INITIAL_EMBEDDING_WEIGHT = 16.0
+_INITIAL_EMBEDDING_WEIGHT, _INITIAL_TOKEN_WEIGHT = 16.0, 5.0
 _INITIAL_BLOCK_WEIGHTS = {"edge": 0.5}
 """With 1 for any other block. These are near the tuned weights of the collections in docs/accuracy.md."""
 _INITIAL_NOISE = 0.4
@@ -58,10 +59,12 @@ class Hyperparameters:
     """Whether that validation held out whole events."""
 
     @classmethod
-    def create_default(cls, blocks: Sequence[str], embedding_block: str | None, kinds: Sequence[Targets]) -> Self:
+    def create_default(cls, blocks: Sequence[str], encoder: EncoderSpec | None, kinds: Sequence[Targets]) -> Self:
         """Return the values that tuning starts from, and that a collection too small to tune on gets."""
         weights = {name: _INITIAL_BLOCK_WEIGHTS.get(name, 1.0) for name in blocks}
-        weights |= {embedding_block: _INITIAL_EMBEDDING_WEIGHT} if embedding_block else {}
+        if encoder is not None:
+            weights[encoder.name] = _INITIAL_EMBEDDING_WEIGHT
+            weights |= {encoder.token_block: _INITIAL_TOKEN_WEIGHT} if encoder.token_block in blocks else {}
         methods = {name: spec.default_settings for name, spec in METHOD_SPECS.items()}
         return cls(weights, GraphSettings(), methods, tuple(kind.present[kind.annotated].nnz for kind in kinds))
 

@@ -33,6 +33,7 @@ _MAX_CHANGED_FRACTION = 0.02
 
 def cross_validate(
     data: TrainingSet,
+    novelty_vectors: FloatArray,
     split: Split,
     hyperparameters: Hyperparameters,
     few_shot_fitter: FewShotFitter,
@@ -92,7 +93,7 @@ def cross_validate(
         completeness = estimate_completeness(fitted["blend", kind][1], targets) if can_estimate else 1.0
         networks = {method: fitted[method, kind][0] for method in input_names}
         calibrations[kind] = Calibration(networks, refinements.get(kind), completeness)
-    novelty, inliers = _fit_novelty_detector(data, split)
+    novelty, inliers = _fit_novelty_detector(data, novelty_vectors, split)
     ensemble = Ensemble(base_models, calibrations, context, novelty, label_weights)
     served_inputs = inliers, np.vstack(name_parts), np.vstack(few_shot_parts)
     plausibility, *adjusted = run_local_tasks(
@@ -125,6 +126,7 @@ def cross_validate(
 
 def reuse_validation(
     data: TrainingSet,
+    novelty_vectors: FloatArray,
     hyperparameters: Hyperparameters,
     identities: Sequence[str],
     labels: Sequence[Label],
@@ -146,7 +148,7 @@ def reuse_validation(
     if any(abs(current[name] - validated[name]) > _MAX_CHANGED_FRACTION * scales[name] for name in validated):
         return None
     base_models, context = fit_base_models(data, hyperparameters.methods, parallel=True)
-    novelty = replace(ensemble.novelty, references=_get_novelty_vectors(data)[_sample_references(data)])
+    novelty = replace(ensemble.novelty, references=novelty_vectors[_sample_references(data)])
     return replace(ensemble, base_models=base_models, context=context, novelty=novelty), HeldOutPredictions(
         held_out.digests[kept],
         {method: scores[kept] for method, scores in held_out.probabilities.items()},
@@ -170,20 +172,16 @@ def count_sizes(data: TrainingSet, held_out_count: int) -> dict[str, int]:
     }
 
 
-def _get_novelty_vectors(data: TrainingSet) -> FloatArray:
-    return data.vectors if data.embeddings is None else data.embeddings
-
-
 def _sample_references(data: TrainingSet) -> IntArray:
     return sample_rows(data.kinds, _MAX_REFERENCES, np.random.default_rng(data.seed))
 
 
-def _fit_novelty_detector(data: TrainingSet, split: Split) -> tuple[NoveltyDetector, FloatArray]:
+def _fit_novelty_detector(data: TrainingSet, vectors: FloatArray, split: Split) -> tuple[NoveltyDetector, FloatArray]:
     """Set the limit slightly past the distance within which 99% of held-out images have a reference.
 
     Also return the held-out rows' inlier probabilities.
     """
-    vectors, rows = _get_novelty_vectors(data), _sample_references(data)
+    rows = _sample_references(data)
     distances = [
         compute_min_distances(vectors[fold.test_rows], vectors[rows[fold.training_mask[rows]]]) for fold in split.folds
     ]

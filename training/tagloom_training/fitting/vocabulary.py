@@ -11,6 +11,8 @@ from tagloom.labels import LABEL_KINDS, Label
 from tagloom.library import TrainingCollection
 from tagloom_training.methods.targets import Targets
 
+MIN_TAUGHT_COUNT = 5
+"""From this many examples, a label that annotated images lack may be new. A rarer one scores as rare labels earn."""
 MAX_LABELS = 50_000
 MAX_ENSEMBLE_LABELS = 10_000
 _MAX_ENSEMBLE_LABELS_WITH_RARE = 1_200
@@ -132,7 +134,8 @@ def estimate_ensemble_weights(targets: Targets, sample: Targets, probabilities: 
     completeness = given / (given + omitted) / max(float(np.median(given / (given + omitted))), 0.5)
     # A label with many examples is not new, and a broad word that is rarely given is rarely wanted.
     max_omitted = max(_MAX_OMITTED_COUNT, _MAX_OMITTED_FRACTION * len(is_given))
-    completeness[(targets.counts > _MAX_NEW_LABEL_COUNT) | (omitted > max_omitted)] = 1
+    is_new = (targets.counts >= MIN_TAUGHT_COUNT) & (targets.counts <= _MAX_NEW_LABEL_COUNT) & (omitted <= max_omitted)
+    completeness[~is_new] = 1
     return weight, (weight * np.interp(completeness, _COMPLETENESS_RANGE, (0, 1))).astype(np.float32)
 
 

@@ -26,9 +26,9 @@ class TrainingSet:
     kinds: list[Targets]
     """The concepts, then the tags. Either may have no labels."""
     embeddings: FloatArray | None = None
-    """images x embedding size, as extracted; `None` without an encoder."""
+    """As in `EnsembleFeatures`; `None` without an encoder."""
     texts: FloatArray | None = None
-    """labels x embedding size."""
+    """labels x the size of `embeddings`."""
     graph_settings: GraphSettings = field(default_factory=GraphSettings)
     seed: int = 0
 

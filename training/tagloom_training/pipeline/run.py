@@ -83,8 +83,8 @@ class Trainer:
         """Return a callback that forwards to `progress`, and gives `notify` a time estimate for encoding."""
         encoder, faster_features = get_encoder(self.settings.blocks), None
         if encoder and encoder.relative_cost > FAST_ENCODER.relative_cost:
-            blocks = [FAST_ENCODER.name if block == encoder.name else block for block in self.settings.blocks]
-            faster_features = ",".join(blocks)
+            replacements = {encoder.name: FAST_ENCODER.name, encoder.token_block: "tokens"}
+            faster_features = ",".join(replacements.get(block, block) for block in self.settings.blocks)
         return TimeEstimator(progress, notify, faster_features)
 
     def is_up_to_date(self) -> bool:
@@ -186,7 +186,7 @@ def train(
         database_url: The library's PostgreSQL database. By default `TAGLOOM_DATABASE_URL`; empty for SQLite.
         progress: Receives the progress of each stage.
         report: Receives a line for each file that is skipped, and for each source that moved.
-        notify: Receives the time estimate.
+        notify: Receives the time estimate, and advice on the features.
     """
     model_overrides = {
         "blocks": None if features is None else parse_blocks(features),
@@ -229,6 +229,11 @@ def train(
             del context, plan, importer  # They list every image, and the fit needs the memory.
             report_other_labels(library, report)
         backfilled_count = encode_missing_features(library, extractor, pool=pool, progress=progress)
+        if (encoder := extractor.encoder) and encoder.tokens and encoder.token_block not in extractor.blocks:
+            notify(
+                "This model has no token vectors, which find small and secondary objects. To add them, which encodes "
+                f"the library again, train once with --features {','.join(extractor.blocks)},tokens"
+            )
 
         if trainer.current_model and not (force or retune) and trainer.is_up_to_date():
             status.final_message = IDLE_MESSAGE

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from tagloom.encoders.siglip.towers import (
     TEXT_TOKEN_COUNT,
     WIDTH,
     SiglipImageTower,
+    SiglipTokenTower,
 )
 from tagloom.encoders.siglip.transformer import (
     HEAD_COUNT,
@@ -56,19 +58,23 @@ def write_text_graph(path: Path, checkpoint_path: Path, progress: ProgressCallba
 
 
 def write_image_graph(path: Path, checkpoint_path: Path, tower: SiglipImageTower, progress: ProgressCallback) -> None:
-    """Write the graph from `tower.extract_patches` to one vector, and its weights beside it."""
+    """Write the graph from `tower.extract_patches` to the results of `add_image_tower`, and its weights beside it."""
     builder = TransformerBuilder(OnnxGraphBuilder(path), checkpoint_path, "vision_model", load_file(tower.ranges_path))
-    builder.graph.save(add_image_tower(builder, tower, progress))
+    builder.graph.save(*add_image_tower(builder, tower, progress))
 
 
-def add_image_tower(builder: TransformerBuilder, tower: SiglipImageTower, progress: ProgressCallback) -> Value:
-    """Add the input and every layer, and return the pooled vector."""
+def add_image_tower(builder: TransformerBuilder, tower: SiglipImageTower, progress: ProgressCallback) -> list[Value]:
+    """Add the input and every layer, and return the pooled vector.
+
+    For a `SiglipTokenTower`, the token vectors follow, and then their tokens x patches membership matrix.
+    """
     graph, token_count, merges = builder.graph, tower.patch_count, dict(tower.merges)
     patches = graph.add_input("patches", np.uint8, [1, token_count, PATCH_VALUE_COUNT])
     tokens = _add_patch_embedding(builder, patches, tower)
     sizes: Value | FloatArray = np.ones((token_count, 1))
     log_sizes: Value | float = 0.0
     score_bias: list[Value] = []
+    memberships: list[Value] = []
     # A softmax over fewer patches has less entropy than in training. Lower scores restore it.
     score_gain = math.log(token_count, (NATIVE_SIDE // PATCH_SIDE) ** 2)
     for index in range(LAYER_COUNT):
@@ -80,6 +86,7 @@ def add_image_tower(builder: TransformerBuilder, tower: SiglipImageTower, progre
         )
         if index in merges:
             tokens, membership = _add_token_merging(graph, tokens, keys, attention[0], token_count, merges[index])
+            memberships.append(membership)
             token_count, sizes = merges[index], graph("MatMul", membership, sizes)
             # With this bias in a softmax, a token of n patches counts n times. A token may have no patches.
             log_sizes = graph("Log", graph("Max", graph("Transpose", sizes), _EPSILON))
@@ -88,7 +95,11 @@ def add_image_tower(builder: TransformerBuilder, tower: SiglipImageTower, progre
             tokens, f"{layer}.layer_norm2", f"{layer}.mlp", scale_each_token=index in tower.outlier_layers
         )
         progress("Building the image encoder", index + 1, LAYER_COUNT)
-    return add_pooling_head(builder, tokens, log_sizes)
+    pooled = add_pooling_head(builder, tokens, log_sizes)
+    if not isinstance(tower, SiglipTokenTower):
+        return [pooled]
+    patches = reduce(lambda later, earlier: graph("MatMul", later, earlier), reversed(memberships))
+    return [pooled, _add_token_head(builder, tokens, tower.token_format.projection), patches]
 
 
 def read_patch_kernel(builder: TransformerBuilder) -> FloatArray:
@@ -112,6 +123,21 @@ def add_pooling_head(builder: TransformerBuilder, tokens: Value, log_sizes: Valu
     values = graph("MatMul", graph("Reshape", averages, [HEAD_COUNT, 1, WIDTH]), to_value.swapaxes(1, 2))
     pooled = graph("Add", graph("Reshape", values, [1, WIDTH]), value_bias.ravel())
     return builder.add_mlp(builder.add_dense(pooled, "head.attention.out_proj"), "head.layernorm", "head.mlp")
+
+
+def _add_token_head(builder: TransformerBuilder, tokens: Value, projection: FloatArray) -> Value:
+    """Put each token through the pooling head by itself, and apply `projection`.
+
+    Attention over one token is its value, so two dense layers fold into one, and `projection` folds into the last.
+    """
+    graph, read_weight = builder.graph, builder.read_weight
+    to_output = read_weight("head.attention.out_proj.weight")
+    weights = to_output @ read_weight("head.attention.in_proj_weight")[-WIDTH:]
+    bias = to_output @ read_weight("head.attention.in_proj_bias")[-WIDTH:] + read_weight("head.attention.out_proj.bias")
+    values = builder.add_product(builder.add_layer_norm(tokens, "post_layernorm"), weights, bias)
+    hidden = graph("FastGelu", *builder.add_normalized_dense(values, "head.layernorm", ["head.mlp.fc1"]))
+    output_layer = (projection.T @ read_weight(f"head.mlp.fc2.{part}") for part in ("weight", "bias"))
+    return graph("Add", builder.add_product(values, projection.T), builder.add_product(hidden, *output_layer))
 
 
 def _read_token_table(checkpoint_path: Path) -> Iterator[FloatArray]:

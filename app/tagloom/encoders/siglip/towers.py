@@ -4,16 +4,18 @@ import shutil
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
-from tagloom.arrays import FloatArray, PixelArray, normalize_rows
+from tagloom.arrays import PACKED_KEY_SUFFIX, FloatArray, PixelArray, normalize_rows
 from tagloom.encoders.cache import Checkpoint
-from tagloom.encoders.runtime import open_adaptive_session, open_session
-from tagloom.encoders.spec import ImageEncoder
+from tagloom.encoders.runtime import Session, open_adaptive_session, open_session
+from tagloom.encoders.spec import ImageEncoder, ImageEncoding
+from tagloom.encoders.tokens import TokenFormat
 from tagloom.progress import ProgressCallback, ignore_progress
 
 WIDTH = 768
@@ -113,12 +115,12 @@ class SiglipImageTower:
         with _image_lock:
             if self not in _image_encoders:
                 session = open_adaptive_session(self.ensure_built(progress))
-                _image_encoders[self] = lambda image: normalize_rows(session(self.extract_patches(image))[0][0])
+                _image_encoders[self] = partial(self._encode_image, session)
             return _image_encoders[self]
 
     def ensure_built(self, progress: ProgressCallback) -> Path:
         """Return the graph's path. The text tower is built too, so that a new phrase later needs no network."""
-        graph_name, weights_name = f"image{self.variant}.onnx", f"image{self.variant}.weights"
+        graph_name, weights_name = f"{self._file_stem}.onnx", f"{self._file_stem}.weights"
 
         def build(output_directory: Path) -> None:
             from tagloom.encoders.siglip.graphs import write_image_graph
@@ -136,6 +138,37 @@ class SiglipImageTower:
         grid_side = self.side // PATCH_SIDE
         pixels = np.asarray(image.resize((self.side, self.side), Image.Resampling[self.resampling.upper()]))
         return pixels.reshape(grid_side, PATCH_SIDE, grid_side, -1).swapaxes(1, 2).reshape(1, -1, PATCH_VALUE_COUNT)
+
+    @property
+    def _file_stem(self) -> str:
+        return f"image{self.variant}"
+
+    def _encode_image(self, session: Session, image: Image.Image) -> ImageEncoding:
+        return ImageEncoding(normalize_rows(session(self.extract_patches(image))[0][0]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiglipTokenTower(SiglipImageTower):
+    """The same tower with token vectors. Its pooled vector differs only by rounding, so `key` is the same."""
+
+    projection_path: Path
+
+    @property
+    def token_key(self) -> str:
+        return f"{self.key}-tokens-1{PACKED_KEY_SUFFIX}"
+
+    @cached_property
+    def token_format(self) -> TokenFormat:
+        return TokenFormat(self.merges[-1][1], self.side // PATCH_SIDE, self.projection_path)
+
+    @property
+    def _file_stem(self) -> str:
+        return f"image{self.variant}-tokens-1"
+
+    def _encode_image(self, session: Session, image: Image.Image) -> ImageEncoding:
+        pooled, tokens, membership = session(self.extract_patches(image))
+        packed = self.token_format.pack_tokens(tokens[0], membership.argmax(axis=0))
+        return ImageEncoding(normalize_rows(pooled[0]), packed)
 
 
 def _load_tokenizer(path: Path) -> Callable[[str], list[int]]:

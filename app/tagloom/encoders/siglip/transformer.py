@@ -65,7 +65,7 @@ class TransformerBuilder:
     def add_projections(self, tokens: Value, layer: str) -> list[Value]:
         """Return the queries, keys and values of `layer`."""
         names = [f"{layer}.self_attn.{part}_proj" for part in "qkv"]
-        return self._add_normalized_dense(tokens, f"{layer}.layer_norm1", names)
+        return self.add_normalized_dense(tokens, f"{layer}.layer_norm1", names)
 
     def add_attention(
         self, tokens: Value, layer: str, inputs: list[Value], *, score_gain: float = 1, return_weights: bool = False
@@ -93,7 +93,7 @@ class TransformerBuilder:
         the others to zero. `scale_each_token` gives each token its own range.
         """
         graph = self.graph
-        hidden = graph("FastGelu", *self._add_normalized_dense(tokens, norm, [f"{name}.fc1"]))
+        hidden = graph("FastGelu", *self.add_normalized_dense(tokens, norm, [f"{name}.fc1"]))
         if not scale_each_token:
             return graph("Add", tokens, self.add_dense(hidden, f"{name}.fc2"))
         weights, bias = self._read_parameters(f"{name}.fc2")
@@ -101,7 +101,7 @@ class TransformerBuilder:
         output = graph("Mul", self.add_product(graph("Div", hidden, peaks), weights), peaks)
         return graph("Add", tokens, graph("Add", output, bias))
 
-    def _add_normalized_dense(self, tokens: Value, norm: str, names: list[str]) -> list[Value]:
+    def add_normalized_dense(self, tokens: Value, norm: str, names: list[str]) -> list[Value]:
         """Add dense layers on one normalized input.
 
         A few channels have ten times the range of the rest, and would take most of int8's levels. Given the ranges,

@@ -81,6 +81,7 @@ class Ensemble:
         self,
         vectors: FloatArray,
         embeddings: FloatArray | None,
+        inliers: FloatArray,
         name_probabilities: FloatArray,
         few_shot_probabilities: FloatArray,
         method: str,
@@ -90,7 +91,8 @@ class Ensemble:
 
         Args:
             vectors: `F`, images x features.
-            embeddings: images x embedding size; `None` without an encoder.
+            embeddings: As in `EnsembleFeatures`.
+            inliers: From `novelty.predict_inliers`.
             name_probabilities: images x labels, from the names alone.
             few_shot_probabilities: images x labels, from the names and the examples.
             method: `blend`, or the name of a scorer.
@@ -108,7 +110,6 @@ class Ensemble:
         probabilities = np.hstack(parts)
         if known_columns is not None and method != "mpmf":
             self._refine(probabilities, inputs.points, known_columns)
-        inliers = self.novelty.predict_inliers(vectors if embeddings is None else embeddings)
         return self.adjust_probabilities(probabilities, inliers, name_probabilities, few_shot_probabilities)
 
     def adjust_probabilities(

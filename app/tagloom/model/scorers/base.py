@@ -20,7 +20,7 @@ class ScorerInputs:
     """`F`: images x features."""
     landmarks: Landmarks | None = None
     embeddings: FloatArray | None = None
-    """images x embedding size, as extracted; `None` without an encoder."""
+    """As in `EnsembleFeatures`; `None` without an encoder."""
     name_priors: Mapping[str, NamePrior] = field(default_factory=dict)
     """By label kind, in column order; empty without an encoder."""
     few_shot_probabilities: FloatArray | None = None
