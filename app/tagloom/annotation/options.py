@@ -25,6 +25,8 @@ class AnnotationOptions:
     """Accept each label only from the score at which its held-out precision reaches this."""
     origin: LabelOrigin | None = None
     """List only the labels of this origin."""
+    explain: bool = False
+    """Add each label's region and examples, and the photo's novelty."""
     accepted_only: bool = False
     """Omit the labels that are not accepted."""
 
@@ -39,6 +41,7 @@ class AnnotationArguments(TypedDict, total=False):
     labels: str | Iterable[str]
     min_precision: float | None
     origin: LabelOrigin | None
+    explain: bool
 
 
 def validate_options(**arguments: Unpack[AnnotationArguments]) -> AnnotationOptions:

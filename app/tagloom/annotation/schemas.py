@@ -7,6 +7,15 @@ from pydantic import BaseModel, Field
 from tagloom.model import LabelOrigin, Method
 
 
+class Region(BaseModel):
+    """A box, in fractions of the upright image from its top left corner."""
+
+    x: float = Field(ge=0, le=1)
+    y: float = Field(ge=0, le=1)
+    width: float = Field(ge=0, le=1)
+    height: float = Field(ge=0, le=1)
+
+
 class ScoredLabel(BaseModel):
     """One label of an annotation."""
 
@@ -20,6 +29,12 @@ class ScoredLabel(BaseModel):
     )
     path: tuple[str, ...] = Field(default=(), description="Its levels from the root, the label last.")
     id: str | None = Field(default=None, description="The id of its term in the vocabulary, if it has one.")
+    region: Region | None = Field(
+        default=None, description="With `explain`: where it is; null if it describes the whole picture."
+    )
+    examples: list[str] | None = Field(
+        default=None, description="With `explain`: the ids of up to three similar library images that have it."
+    )
 
 
 class Annotation(BaseModel):
@@ -29,3 +44,9 @@ class Annotation(BaseModel):
     method: Method | Literal["zero-shot"]
     concepts: list[ScoredLabel]
     tags: list[ScoredLabel]
+    novelty: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="With `explain`: the fraction of the library's images that have a closer match than this one.",
+    )

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
+from tagloom.annotation.explanation import Explainer
 from tagloom.annotation.options import AnnotationArguments, AnnotationOptions, validate_options
 from tagloom.annotation.ranking import build_annotations, encode_free_texts, find_free_texts, has_stored_vector
 from tagloom.annotation.schemas import Annotation
@@ -74,6 +75,7 @@ class Tagger:
         self.extractor = self.model.create_extractor(progress=progress, lazy=lazy)
         self._time_stage = stage_timer
         self._vocabulary_cache = VocabularyCache(repository, self.model)
+        self._explainer = Explainer(self.model, lambda: repository.library if repository.has_library else None)
 
     def annotate(self, image: ImageSource, **options: Unpack[AnnotationArguments]) -> Annotation:
         """Annotate a path, a file's bytes, a seekable binary file or a Pillow image.
@@ -127,7 +129,11 @@ class Tagger:
         """Score and rank the labels of a photo from `load_photo`."""
         with self._time_stage("score"):
             vocabulary = self.get_vocabulary()
-            return build_annotations(vocabulary, photo.features, options, [photo.feedback], [photo.capture])[0]
+            [annotation] = build_annotations(vocabulary, photo.features, options, [photo.feedback], [photo.capture])
+            if options.explain:
+                identity = photo.fingerprint.identity if photo.fingerprint else None
+                self._explainer.explain(annotation, vocabulary, photo.features, identity)
+        return annotation
 
     def annotate_entry(self, entry: LibraryEntry, options: AnnotationOptions) -> Annotation:
         """Annotate a library image from its stored features, capture metadata and feedback."""
@@ -191,7 +197,11 @@ class Tagger:
         features = {name: np.vstack([block[name] for _, block in blocks])[indices] for name in self.model.blocks}
         feedback, captures = [entry.feedback for entry in entries], [entry.capture for entry in entries]
         with self._time_stage("score"):
-            annotations = build_annotations(self.get_vocabulary(), features, options, feedback, captures)
+            vocabulary = self.get_vocabulary()
+            annotations = build_annotations(vocabulary, features, options, feedback, captures)
+            for index, entry in enumerate(entries if options.explain else ()):
+                image = {block: vectors[index : index + 1] for block, vectors in features.items()}
+                self._explainer.explain(annotations[index], vocabulary, image, entry.identity)
         return list(zip(entries, annotations, strict=True))
 
 

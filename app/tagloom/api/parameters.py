@@ -47,6 +47,7 @@ async def _parse_annotation_options(
     label: Annotated[LabelNames, Query(description="Score only these, in `tags`; an unknown one as free text.")] = (),
     min_precision: MinPrecision = None,
     origin: Annotated[LabelOrigin | None, Query(description="List only these labels.")] = None,
+    explain: Annotated[bool, Query(description="Add `region`, `examples` and `novelty`.")] = False,
 ) -> AnnotationOptions:
     return validate_options(
         top_k=top_k,
@@ -56,6 +57,7 @@ async def _parse_annotation_options(
         labels=label,
         min_precision=min_precision,
         origin=origin,
+        explain=explain,
     )
 
 

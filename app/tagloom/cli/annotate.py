@@ -36,6 +36,9 @@ def annotate(
     label: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Score only this label, which may be any text. Repeatable.")
     ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="With --json, add each label's region and examples, and the novelty.")
+    ] = False,
     as_json: JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a table that is safe to open in a spreadsheet.")] = False,
 ) -> None:
@@ -44,6 +47,8 @@ def annotate(
 
     if as_json and as_csv:
         raise UsageError("--json and --csv cannot be combined")
+    if explain and not as_json:
+        raise UsageError("--explain needs --json")
     skipped = DiscoveryReport()
     images_by_path = [list(find_images(path, skipped=skipped)) if path.is_dir() else [path] for path in paths]
     files = [file for images in images_by_path for file in images]
@@ -65,6 +70,7 @@ def annotate(
             labels=label or (),
             min_precision=min_precision,
             origin=origin,
+            explain=explain,
         )
         print_annotation = _print_json if as_json else _print_csv if as_csv else _print_text
         if as_csv:

@@ -42,6 +42,12 @@ _FIRST_EXCLUSION_DEPTH = 1024
 _LABEL_BONUS = 0.1
 """Added to the cosine of an image that has the labels named in a text, times the fraction of its words they cover. A
 proper name earns all of it, since the encoder cannot see whom or what it denotes."""
+_TOKEN_CANDIDATE_COUNT = 1_000
+"""Of the images whose embeddings fit a text best, this many also have their tokens compared with it."""
+_TOKEN_WEIGHT, _TYPICAL_TOKEN_COSINE = 0.8, 0.18
+"""A best token adds this multiple of its excess over a typical one, so no candidate falls behind the other images."""
+_CONFIDENT_TOKEN_GAIN = 0.2
+"""An image that only its tokens make confident must exceed the confident cosine by this much."""
 _GENERIC_TEXT = "image"
 _GENERIC_TEXT_WEIGHT = 0.19
 """Nonsense embeds near `_GENERIC_TEXT`, and so has a high cosine with every image. This is the regression slope of a
@@ -346,20 +352,25 @@ class _Ranking:
             self.total = None if self.total is None else self.total + eligible_count
             return
         depth = page.offset + page.size + _LOOKAHEAD_COUNT
+        encoder = self._indexes.model.encoder
+        uses_tokens = source == "text" and encoder is not None and encoder.token_block in self._indexes.model.blocks
+        depth = max(depth, _TOKEN_CANDIDATE_COUNT) if uses_tokens else depth
         while True:
             nearest, cosines = find_nearest(
                 layers, embedding, depth, self._excluded_rows, rows, exhaustive=source == "text"
             )
-            scores = np.minimum(cosines + bonus, 1)
-            is_confident = scores >= min_confident_score
+            gains = self._compute_token_gains(nearest, embedding) if uses_tokens else np.zeros(len(nearest))
+            scores = np.minimum(cosines + bonus + gains, 1)
+            is_confident = np.maximum(cosines + bonus, scores - _CONFIDENT_TOKEN_GAIN) >= min_confident_score
             if confident_rows is not None:
                 is_confident &= np.isin(nearest, confident_rows)
             candidates = Candidates.create_tier(source, nearest, scores, is_confident)
-            is_complete = len(nearest) < depth or scores[-1] < self._min_score
+            next_score = min(cosines[-1] + bonus, 1) if len(nearest) else -np.inf  # No other image scores more.
+            is_complete = len(nearest) < depth or next_score < self._min_score
             # Results that tie with the last one may be cut off arbitrarily, so they do not count toward the page.
             if (
                 is_complete
-                or (page.mark_remaining(candidates.sort_keys, nearest) & (scores > scores[-1])).sum() > page.size
+                or (page.mark_remaining(candidates.sort_keys, nearest) & (scores > next_score)).sum() > page.size
             ):
                 break
             depth *= 4
@@ -370,6 +381,18 @@ class _Ranking:
             self.total += len(candidates.rows) if is_complete else eligible_count
         else:
             self.total = None
+
+    def _compute_token_gains(self, rows: IntArray, embedding: FloatArray) -> FloatArray:
+        """Return what its best token adds to the cosine of each of `rows`, which are in descending order of cosine."""
+        model, gains = self._indexes.model, np.zeros(len(rows))
+        assert model.encoder is not None
+        keys, order = {model.encoder.token_block: model.manifest.extractors[model.encoder.token_block]}, rows.argsort()
+        for block_rows, features in self._indexes.library.iter_features(keys, np.sort(rows[:_TOKEN_CANDIDATE_COUNT])):
+            if tokens := model.encoder.get_tokens(features):
+                cosines = tokens.compute_best_cosines(embedding[None] @ tokens.format.projection)[:, 0]
+                excess = np.maximum(cosines - _TYPICAL_TOKEN_COSINE, 0)
+                gains[order[np.searchsorted(rows, block_rows, sorter=order)]] = _TOKEN_WEIGHT * excess
+        return gains
 
     def _is_page_filled_above(self, source: MatchSource) -> bool:
         """Return whether confident results of higher tiers than `source` fill the page, and the result after it."""

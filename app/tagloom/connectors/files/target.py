@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Self, cast
 
@@ -70,6 +70,7 @@ class FilesTarget:
         self._planned_paths: set[Path] = set()
         self._swept_directories: set[Path] = set()
         self._counts: Counter[str] = Counter()
+        self._ignored_formats: Counter[str] = Counter()
         self._indexes = {repository: self._read_index(repository)}
         self._repositories: dict[str | None, ModelRepository] = {None: repository, self._library_path: repository}
         if options.embed:
@@ -86,22 +87,26 @@ class FilesTarget:
         found = find_photos(
             *self._paths, skipped=self._skipped, ignore=self._ignore, enter_libraries=self.options.is_undo
         )
-        resolve_directory = cache(Path.resolve)
-        photos = {str(resolve_directory(photo.path.parent) / photo.path.name): photo for photo in found}
-        items = [FilesItem(key, escape_path(photo.path), photo) for key, photo in photos.items()]
+        directories: dict[Path, Path] = {}
+        items = {}
+        for photo in found:
+            directory = directories.get(parent := photo.path.parent) or directories.setdefault(parent, parent.resolve())
+            key = str(directory / photo.path.name)
+            items[key] = FilesItem(key, escape_path(photo.path), photo)
         errors = self._skipped.errors
         if not (items or errors):
             errors = [(path, "no photo to process was found there") for path in self._paths[:1]]
         failures = [FilesItem("", escape_path(path), Photo(path, None, ()), message) for path, message in errors]
-        return [*failures, *items]
+        return [*failures, *items.values()]
 
     def has_item(self, key: str) -> bool:
         return os.path.lexists(key)
 
     def get_change_token(self, item: FilesItem, identity: str) -> str:
         stamps = [(path.name, self._stamps.pop(path, None) or get_file_stamp(path)) for path in _list_files(item.photo)]
-        records = self._indexes[self._repository].get_texts(identity)
-        return repr((sorted(stamp for stamp in stamps if stamp[1]), records))
+        return repr(
+            (sorted(stamp for stamp in stamps if stamp[1]), self._indexes[self._repository].get_texts(identity))
+        )
 
     def identify(self, item: FilesItem) -> Fingerprint:
         if item.error:
@@ -163,10 +168,11 @@ class FilesTarget:
 
     def format_notes(self) -> list[str]:
         lines = self._skipped.format_summary()
-        if self._counts["ignored"]:
+        if self._ignored_formats:
+            formats = ", ".join(f"{count:,} {name}" for name, count in self._ignored_formats.most_common())
             lines.append(
-                f"{self._counts['ignored']:,} photos are not proprietary raw files, so their sidecars do nothing in "
-                f"{self.options.tool}. Add --embed to write the labels into the images themselves."
+                f"With --for {self.options.tool}, only the sidecars of proprietary raw files are read, and not these: "
+                f"{formats}. Add --embed to write the labels into the images themselves."
             )
         if self._counts["relabelled"] and not (self.options.dry_run or self.options.is_undo):
             step = self._tool.history_step if self._counts["without history"] else None
@@ -198,8 +204,10 @@ class FilesTarget:
                 if library and (path := Path(library).expanduser()).resolve() != self._repository.path.resolve():
                     repository = self._resources.enter_context(ModelRepository.open(path))
                     if repository.has_library:  # A marker never causes one to be created.
-                        self._indexes[repository] = self._read_index(repository)
-                        self._repositories[library] = repository
+                        self._indexes[repository], self._repositories[library] = (
+                            self._read_index(repository),
+                            repository,
+                        )
         return self._repositories[library]
 
     def _check_edit(self, edit: FileEdit, photo: Photo) -> None:
@@ -219,7 +227,7 @@ class FilesTarget:
         self._counts["without history"] += sum(not edit.file.is_darktable_sidecar for edit in edits)
         is_ignored = self._tool.reads_only_raw_sidecars and not photo.has_proprietary_raw
         if is_ignored and any(edit.added for edit in edits) and all(edit.file.is_sidecar for edit in edits):
-            self._counts["ignored"] += 1
+            self._ignored_formats[escape_path(photo.path.suffix[1:]).upper() or "other"] += 1
 
     def _apply_plan(self, plan: FilesPlan) -> Outcome:
         keywords, outcome = plan.keywords, Outcome(plan.item, notes=plan.notes)
