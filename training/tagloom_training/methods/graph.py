@@ -9,11 +9,7 @@ from scipy.sparse import csr_array, diags_array
 
 from tagloom.arrays import FloatArray, IntArray, make_row_slices, normalize_rows
 from tagloom.model.space import Landmarks, Neighbors
-from tagloom_training.methods.linear_algebra import (
-    compute_leading_eigenpairs,
-    compute_principal_directions,
-    fit_ridge_regression,
-)
+from tagloom_training.methods.linear_algebra import compute_leading_eigenpairs, fit_ridge_regression
 from tagloom_training.methods.targets import Targets, sample_rows
 
 MAX_LANDMARKS = 5_000
@@ -78,11 +74,13 @@ def fit_landmarks(
     selected = vectors[rows]
     learned = compute_label_directions(vectors, kinds, random)
     learned /= max(float(np.linalg.norm(learned)), 1e-9)
-    learned *= min(float(np.linalg.norm(selected) / max(np.linalg.norm(selected @ learned), 1e-9)), 100)
+    # Everything but the points themselves follows from the Gram matrix, which is cheaper than images x features.
+    gram = selected.T @ selected
+    learned *= min(float(np.trace(gram) / max(np.vdot(learned, gram @ learned), 1e-18)) ** 0.5, 100)
     metric = settings.learned_fraction * (learned @ learned.T)
     metric[np.diag_indices_from(metric)] += 1 - settings.learned_fraction
     projection = np.linalg.cholesky(metric)
-    projection = projection @ compute_principal_directions(selected @ projection, _POINT_SIZE)
+    projection = projection @ compute_leading_eigenpairs(projection.T @ gram @ projection, _POINT_SIZE)[1]
     return Landmarks(projection, normalize_rows(selected @ projection), settings.neighbors, settings.temperature), rows
 
 

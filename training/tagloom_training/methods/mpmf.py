@@ -24,7 +24,7 @@ from tagloom_training.methods.targets import Targets, compute_cell_products, get
 _ZERO_WEIGHT = 0.15
 _LINK_ZERO_WEIGHT = 0.01
 _MIN_CORRELATION = 0.05
-_SAMPLED_COLUMNS = 384
+_MIN_SAMPLED_COLUMNS, _MAX_SAMPLED_COLUMNS = 128, 384
 _SAMPLED_LINKS = 64
 _LINKS_PER_IMAGE = 10
 _LEARNING_RATE = 0.07
@@ -56,7 +56,7 @@ class MpmfSettings:
     """`lambda`."""
     fold_in_prior: float = 3.0
     rank: int = 64
-    steps: int = 30
+    steps: int = 20
 
 
 class Factors(NamedTuple):
@@ -153,10 +153,10 @@ def build_objective(graph: NeighborGraph, settings: MpmfSettings) -> MpmfObjecti
     links = csr_array(links.maximum(eye_array(links.shape[0], dtype=links.dtype)))
     return MpmfObjective(
         [
-            Relation(kind.get_observed_cells(), kind.annotated, compute_zero_weight(kind), _SAMPLED_COLUMNS)
+            Relation(kind.get_observed_cells(), kind.annotated, compute_zero_weight(kind), _get_sample_size(kind))
             for kind in kinds
         ],
-        Relation(correlations, np.ones(correlations.shape[0], bool), _ZERO_WEIGHT, _SAMPLED_COLUMNS),
+        Relation(correlations, np.ones(correlations.shape[0], bool), _ZERO_WEIGHT, _MAX_SAMPLED_COLUMNS),
         Relation(links, np.ones(links.shape[0], bool), _LINK_ZERO_WEIGHT, _SAMPLED_LINKS),
         settings,
     )
@@ -188,6 +188,11 @@ def fit_mpmf(data: TrainingSet, settings: MpmfSettings) -> MpmfScorer:
         _AGREEMENT_POWER,
         _VOTE_WEIGHT,
     )
+
+
+def _get_sample_size(targets: Targets) -> int:
+    """Return how many zeros of each row a step visits. Half of them give the same held-out accuracy as all."""
+    return min(max(-(-targets.label_count // 2), _MIN_SAMPLED_COLUMNS), _MAX_SAMPLED_COLUMNS)
 
 
 def _initialize_factors(graph: NeighborGraph, rank: int, random: np.random.Generator) -> Factors:
