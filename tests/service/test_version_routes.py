@@ -89,3 +89,9 @@ def test_a_rollback_never_selects_a_version_that_was_not_served():
         history = history.append_version(version, set(), activate=False)
     assert (history.current, history.rolled_back) == (served, tuple(candidates[1:]))
     assert history.select_version(candidates[-1]).versions == (served, candidates[-1])
+
+
+def test_images_without_the_features_of_one_version_are_left_out(copy_model, capsys):
+    assert run_versions_command(capsys, "compare", "--model", copy_model(), "--from", "starter").splitlines()[1] == (
+        "120 images are left out: they lack the features of one version."
+    )

@@ -104,6 +104,8 @@ def rollback(
 
 def _print_comparison(comparison: VersionComparison) -> None:
     print_result(f"From {comparison.from_version} to {comparison.to_version}, on {comparison.image_count:,} images.")
+    if comparison.skipped_count:
+        print_result(f"{comparison.skipped_count:,} images are left out: they lack the features of one version.")
     if held_out := comparison.held_out:
         print_result(
             f"Held-out mAP of {held_out.label_count:,} labels, on {held_out.images:,} images: "

@@ -84,7 +84,8 @@ def compare_versions(
     old: IndexRegistry, new: IndexRegistry, rows: IntArray, top_k: int | None = None
 ) -> VersionComparison:
     """Compare the versions of `old` and `new` on the library's `rows`, and list `top_k` labels, or all."""
-    rows = np.setdiff1d(rows, _find_unencoded_rows(old, new))
+    is_skipped = np.isin(rows, _find_unencoded_rows(old, new))
+    rows = rows[~is_skipped]
     old_held_out, new_held_out = old.model.load_held_out(), new.model.load_held_out()
     old_shared, new_shared = _match_held_out_rows(old, old_held_out, new_held_out)
     old_results = _VersionResults(old, rows, old_held_out, old_shared)
@@ -127,6 +128,7 @@ def compare_versions(
         from_version=old.model.version,
         to_version=new.model.version,
         image_count=len(rows),
+        skipped_count=int(is_skipped.sum()),
         labels=labels[:top_k],
         total=len(labels),
         held_out=_summarize_qualities(old, new, labels, len(new_shared)),

@@ -49,6 +49,7 @@ class VersionComparison(BaseModel, validate_by_name=True, serialize_by_alias=Tru
     from_version: str = Field(alias="from")
     to_version: str = Field(alias="to")
     image_count: int = Field(description="The images that pass the filters and have the features of both versions.")
+    skipped_count: int = Field(description="The images that pass the filters but lack the features of one version.")
     labels: list[LabelChange] = Field(description="In descending order of the difference between the two counts.")
     total: int = Field(description="The number of labels before `top_k`.")
     held_out: HeldOutComparison | None = Field(description="Null if no label has a quality in both versions.")
