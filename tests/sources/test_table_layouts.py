@@ -222,3 +222,9 @@ def test_a_distant_cell_with_only_a_style_is_no_obstacle(read_list):
 def test_an_upload_beside_the_table_comes_before_others_of_its_name(read_list, tmp_path):
     (tmp_path / "a.jpg").touch()
     assert read_list("image,choice\n/data/upload/1/a.jpg,cat\n").examples[0].path == tmp_path / "a.jpg"
+
+
+@pytest.mark.parametrize("name", ["\ud800.jpg", "a\0/b", "x" * 5000], ids=["surrogate", "NUL", "long"])
+def test_an_impossible_file_name_is_a_missing_file(read_list, name):
+    listing = read_list(format_json_lines(*({"file_name": path, "tags": "sea"} for path in (name, "img/a.jpg"))))
+    assert (len(listing.examples), listing.skipped.counts) == (1, {"missing file": 1})

@@ -69,7 +69,10 @@ def compute_content_hash(source: FileSource) -> str:
 
 def escape_path(path: Path | str) -> str:
     r"""Return a file name as valid text for ids, JSON and terminals: a byte that is not UTF-8 shows as `\xe9`."""
-    return str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    try:
+        return str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:  # JSON can spell a lone surrogate that stands for no byte.
+        return str(path).encode(errors="backslashreplace").decode()
 
 
 def get_file_stamp(path: Path) -> str | None:

@@ -82,7 +82,7 @@ class Photo:
     def find_sibling(self, name: str) -> Path | None:
         """Return the sibling called `name`, in any case and either Unicode form. An exact match comes first."""
         sibling_name = self._find_sibling_name(name)
-        return self.path.parent / sibling_name if sibling_name else None
+        return self.path.with_name(sibling_name) if sibling_name else None
 
     def _find_sibling_name(self, name: str) -> str | None:
         if name in self.sibling_names:
@@ -99,11 +99,11 @@ class Photo:
         if not candidates:
             return []
         if candidates == [self.path.name + suffix]:
-            return [Path(f"{self.path}{suffix}")]
+            return [self.path.with_name(candidates[0])]
         names = [path.name + suffix for path in self.files]
         if suffix != ".xmp" or self._reads_short_sidecar():
             names += [split_name(path.name)[0] + suffix for path in self.files]
-        sidecars = [self.path.parent / name for name in dict.fromkeys(map(self._find_sibling_name, names)) if name]
+        sidecars = [self.path.with_name(name) for name in dict.fromkeys(map(self._find_sibling_name, names)) if name]
         return (
             sidecars + self.find_version_sidecars()
             if suffix == ".xmp" and len(sidecars) < len(candidates)
@@ -113,7 +113,7 @@ class Photo:
     def find_version_sidecars(self) -> list[Path]:
         """Return the sidecars of darktable's duplicates of this photo, such as `photo_01.jpg.xmp`."""
         own_names = [_compose_name(path.name) for path in self.files]
-        return [self.path.parent / name for name in self.sibling_names if _get_versioned_name(name) in own_names]
+        return [self.path.with_name(name) for name in self.sibling_names if _get_versioned_name(name) in own_names]
 
 
 def fold_name(name: str) -> str:
@@ -154,7 +154,8 @@ class SiblingIndex:
     """
 
     def __init__(self, directory: Path, names: list[str], ignored_names: Collection[str] = ()) -> None:
-        self._directory, self._ignored_names = directory, ignored_names
+        # `with_name` reuses the parsed directory, and parsing each path anew would dominate an idle scan.
+        self._create_path, self._ignored_names = (directory / "_").with_name, ignored_names
         names = sorted([*names, *ignored_names]) if ignored_names else names
         self._groups: dict[str, list[str]] = defaultdict(list)
         existing_names = set(map(_compose_name, names))
@@ -175,5 +176,5 @@ class SiblingIndex:
         siblings, raw = self.get_siblings(name), None
         if len(siblings) > 1 and split_name(name)[1] in CAMERA_SUFFIXES:
             raw_names = (other for other in siblings if split_name(other)[1] in RAW_SUFFIXES)
-            raw = next((self._directory / other for other in raw_names if other not in self._ignored_names), None)
-        return Photo(self._directory / name, raw, tuple(siblings))
+            raw = next((self._create_path(other) for other in raw_names if other not in self._ignored_names), None)
+        return Photo(self._create_path(name), raw, tuple(siblings))

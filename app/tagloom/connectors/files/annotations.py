@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 
 from tagloom.connectors.examples import Example, SourceListing
@@ -85,15 +86,16 @@ class AnnotationReader:
         self._top = root
         while self._top.name.lower() in yolo.IMAGE_DIRECTORY_NAMES or parse_split(self._top.name):
             self._top = self._top.parent
-        self._has_layouts = bool(self._files_by_directory) or self._top != root
+        self._has_layouts = self._top != root or any(starmap(_may_define_layout, self._files_by_directory.items()))
         self._get_layout = cache(self._find_layout)
         self._get_class_names = cache(self._read_class_names)
         self._get_table = cache(self._read_table)
 
     def find_files(self, photo: Photo) -> AnnotationFiles | None:
         """Return the files that annotate `photo`, without opening them, or None if there are none."""
-        voc = next(iter(photo.find_sidecars(".xml")), None) if len(photo.sibling_names) > 1 else None
-        if not self._has_layouts or not (layout := self._get_layout(os.path.dirname(photo.path))):  # noqa: PTH120
+        has_xml = ".xml" in "".join(photo.sibling_names).lower()
+        voc = next(iter(photo.find_sidecars(".xml")), None) if has_xml else None
+        if not self._has_layouts or not (layout := self._get_layout(str(photo.path).rpartition(os.sep)[0])):
             return AnnotationFiles(voc) if voc else None
         stem = fold_name(split_name(photo.path.name)[0])
         boxes = layout.parallel_files.get(f"{stem}.txt")
@@ -106,7 +108,7 @@ class AnnotationReader:
 
     def is_test_photo(self, photo: Photo) -> bool:
         """Return whether VOC's `ImageSets/Main/test.txt` lists `photo`."""
-        layout = self._get_layout(os.path.dirname(photo.path))  # noqa: PTH120
+        layout = self._get_layout(str(photo.path).rpartition(os.sep)[0])
         return layout is not None and photo.path.stem in layout.test_stems
 
     def add_annotations(self, example: Example, files: AnnotationFiles) -> tuple[Example, list[str]]:
@@ -165,7 +167,7 @@ class AnnotationReader:
         return rows
 
     def _find_layout(self, directory_name: str) -> _Layout | None:
-        directory = Path(directory_name)
+        directory = Path(directory_name + os.sep)
         ancestors = [directory, *directory.parents][: len(directory.parts) - len(self._top.parts) + 1]
         parallel_directories = [
             parallel
@@ -205,6 +207,11 @@ class AnnotationReader:
                 with suppress(OSError):
                     files |= {fold_name(path.name): path for path in directory.iterdir()}
         return self._files_by_directory[directory]
+
+
+def _may_define_layout(directory: Path, files: _Files) -> bool:
+    has_known_name = not files.keys().isdisjoint((*_TABLE_NAMES, *_CLASS_FILE_NAMES))
+    return has_known_name or not set(directory.parts).isdisjoint(_ANNOTATION_DIRECTORY_NAMES)
 
 
 def make_missing_classes_error(path: Path) -> DataSetError:
