@@ -67,13 +67,13 @@ def measure_precision(name: str, trial: Trial) -> None:
         scores, columns = vocabulary.predict_scores(trial.test.features), trial.find_model_columns(model)
         accepted = [vocabulary.decide_labels(scores, min_precision=p).accepted[:, columns] for p in _MIN_PRECISIONS]
     for kind in LABEL_KINDS:
-        cells = np.ix_(trial.test.annotated_rows[kind], trial.get_columns(kind))
-        if (truth := trial.test.present.toarray()[cells] > 0).any():
+        rows, labels = trial.test.annotated_rows[kind], trial.get_columns(kind)
+        if (truth := trial.test.present.toarray()[rows][:, labels] > 0).any():
             for min_precision, decisions in zip(_MIN_PRECISIONS, accepted, strict=True):
-                predicted = decisions[cells]
+                predicted = decisions[rows][:, labels]
                 print(
                     f"{name} {kind}s, min_precision {min_precision}: precision "
-                    f"{(truth & predicted).sum() / max(predicted.sum(), 1):.3f} of {predicted.sum()}, "
+                    f"{truth[predicted].mean():.3f} of {predicted.sum()}, "
                     f"recall {predicted[truth].mean():.3f}, coverage {predicted.any(axis=1).mean():.3f}"
                 )
 

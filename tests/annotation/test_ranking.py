@@ -39,6 +39,7 @@ def make_model(cards=CARDS, fallback_kinds=(), format_version=2):
     columns = {(card.kind, card.name): column for column, card in enumerate(cards)}
     return SimpleNamespace(
         labels=cards,
+        trained_label_count=sum(card.learned for card in cards),
         version="test",
         blocks=("scores",),
         encoder=None,

@@ -177,7 +177,7 @@ def _rank_requested_labels(
             origin: LabelOrigin = "library" if fold_text(name) in verdicts[row] else "starter"
             return ScoredLabel(label=name, score=score, accepted=accepted, origin=origin, path=(name,))
         descendants = vocabulary.hierarchy.get_descendants(branch)
-        score = max(score, _round_score(decisions.scores[row, descendants].max()))
+        score = max(score, _round_score(float(decisions.scores[row, descendants].max())))
         accepted = accepted or bool(decisions.accepted[row, descendants].any())
         return ScoredLabel(label=name, score=score, accepted=accepted, origin="library", path=branch.levels)
 

@@ -11,9 +11,9 @@ from tagloom.arrays import BoolArray, FloatArray, IntArray, logit, make_row_slic
 from tagloom.labels import LEVEL_SEPARATOR, Label
 from tagloom.library.terms import Levels, TermSet, fold_levels
 
-_GROUP_SHARPNESS = 1.75
+_GROUP_SHARPNESS = 2.0
 """Choosing among a few labels is easier than judging one alone, so differences of their logits count for more."""
-_NO_MEMBER_LOGIT = -1.0
+_NO_MEMBER_LOGIT = -1.5
 """The logit of the outcome that no member applies. Both constants calibrate UC Merced's training images."""
 _MAX_GROUP_SUM = 1 - 1e-5
 """Leaves room for the rounding of scores to six digits."""
@@ -36,8 +36,8 @@ class Hierarchy:
             self._branches_by_leaf[branch[-1]].append(branch)
         self._columns_by_branch: dict[Levels, list[int]] = defaultdict(list)
         for column, label in enumerate(labels if self._descendants else ()):
-            if branch := self._find_branch(label):
-                self._columns_by_branch[branch].append(column)
+            if (found := self._find_branch(label)) is not None:
+                self._columns_by_branch[found].append(column)
 
         parents = [(column, branch) for branch, columns in self._columns_by_branch.items() for column in columns]
         self._parents = np.array([column for column, _ in parents], dtype=np.intp)
@@ -81,8 +81,8 @@ class LabelGroup:
     columns: IntArray
     subtrees: Sequence[tuple[int, list[int]]]
     """For each member that has descendants, its index in `columns` and their columns."""
-    joint_weight: float
-    """How far training has seen the members compete, from 0 to 1."""
+    joint_weight: float | None
+    """How far training has seen the members compete, from 0 to 1. `None` leaves their scores as they are."""
 
     def share_scores(self, scores: FloatArray, confirmed: BoolArray) -> FloatArray:
         """Return the members' `scores` (images, members) with a sum of at most 1, or 1 for each `confirmed` one.
@@ -90,6 +90,8 @@ class LabelGroup:
         Scores from names and from a few examples are independent, and are conditioned here on the exclusion. Scores
         that were fitted together already reflect it, and are only capped.
         """
+        if self.joint_weight is None:
+            return scores
         logits = _GROUP_SHARPNESS * (logit(scores).astype(np.float64) - _NO_MEMBER_LOGIT)
         odds = np.where(scores > 0, np.exp(logits), 0)
         conditional = _MAX_GROUP_SUM * odds / (1 + odds.sum(axis=1, keepdims=True))

@@ -156,7 +156,9 @@ def _compose_texts(library: Library, encoder: EncoderSpec, meanings: Sequence[Te
         stored |= encode_phrases(library, encoder, sorted(phrases - stored.keys()))
         stored = {phrase: vector.astype(np.float32) for phrase, vector in stored.items()}
         for row, meaning in enumerate(batch, start):
-            vectors[row] = normalize_rows(sum(weight * stored[phrase] for phrase, weight in meaning.weighted_phrases))
+            for phrase, weight in meaning.weighted_phrases:
+                vectors[row] += weight * stored[phrase]
+        vectors[start : start + len(batch)] = normalize_rows(vectors[start : start + len(batch)])
 
     starter, names = load_starter_vocabulary(encoder), []
     for meaning, vector in zip(meanings, vectors, strict=True):

@@ -56,12 +56,12 @@ class ServedVocabulary:
         """Differs between two vocabularies of one model that could decide differently."""
 
         labels = [self._map_card(column, card) for column, card in enumerate(model.labels)]
-        trained = {label for label, card in zip(labels, model.labels, strict=True) if self._is_trained(card)}
+        trained = set(labels[: model.trained_label_count])
         named_terms = [term for term in self.terms if self.terms.get_label(term) not in trained]
         self.term_scorer = TermScorer(model, named_terms, self.terms, library)
         term_labels = list(map(self.terms.get_label, named_terms))
         self.model_labels = [*model.labels, *map(_create_term_card, term_labels)]
-        """The columns of `predict_scores`: the model's labels, then the terms that it has no example of."""
+        """The columns of `predict_scores`: the model's labels, then the terms that it was not trained on."""
         self.cards, self._model_columns = self._merge_cards([*labels, *term_labels])
         """One card for each label, in column order."""
         self.card_indexes = np.full(len(self.model_labels), -1)
@@ -186,18 +186,15 @@ class ServedVocabulary:
     def _precision_table(self) -> PrecisionTable:
         return PrecisionTable.measure(self.model, self.model.load_held_out())
 
-    @staticmethod
-    def _is_trained(card: LabelCard) -> bool:
-        return card.learned
-
     def _map_card(self, column: int, card: LabelCard) -> Label | None:
         """The current label of a model's column, or `None` if it is not served."""
-        if (label := self._mapping.rename(card.label, from_starter=card.origin == "starter")) is None:
+        is_trained = column < self.model.trained_label_count
+        if (label := self._mapping.rename(card.label, from_starter=not is_trained)) is None:
             return None
         if (term := self.terms.find_term(label)) is None:
             return None if self.is_closed else label
         # A term is scored by its own meaning, not as the starter's word, unless the user merged that word into it.
-        is_kept = self._is_trained(card) or self._mapping.is_merged(card.label)
+        is_kept = is_trained or self._mapping.is_merged(card.label)
         return self.terms.get_label(term) if is_kept else None
 
     def _merge_cards(self, labels: Sequence[Label | None]) -> tuple[list[LabelCard], list[list[int]]]:
@@ -224,6 +221,7 @@ class ServedVocabulary:
                 "kind": label.kind,
                 "name": label.name,
                 "path": label.path,
+                "learned": card.learned or term is not None,  # Rejections alone leave a card unlearned.
                 "count": sum(old_cards[column].count for column in columns),
                 "threshold": card.threshold if term is None or term.threshold is None else term.threshold,
                 "related": card.related and rename_all(card.kind, card.related, label.name),
@@ -247,11 +245,14 @@ class ServedVocabulary:
         if by_name:
             ensemble_weights = get_ensemble_weights(self.model)
             weights[: len(ensemble_weights)] = ensemble_weights
-        groups = [(columns, float(weights[self._first_columns[columns]].mean())) for columns in by_name.values()]
-        groups += [(columns, 1.0) for members, columns in by_members.items() if len(members) == len(columns)]
-        return [group for columns, weight in groups if len((group := self._create_group(columns, weight)).columns)]
+        # Versions before format 3 keep their scores.
+        inferred_weight = 1.0 if self.model.manifest.format_version >= 3 else None
+        return [
+            *(self._create_group(x, float(weights[self._first_columns[x]].mean())) for x in by_name.values()),
+            *(self._create_group(x, inferred_weight) for members, x in by_members.items() if len(members) == len(x)),
+        ]
 
-    def _create_group(self, columns: Iterable[int], joint_weight: float) -> LabelGroup:
+    def _create_group(self, columns: Iterable[int], joint_weight: float | None) -> LabelGroup:
         """A member that is an ancestor of another is left out, because it applies whenever that one does."""
         descendants = {column: self.hierarchy.get_descendants(self.cards[column].label) for column in columns}
         members = [column for column, below in descendants.items() if descendants.keys().isdisjoint(below)]
@@ -269,6 +270,7 @@ class ServedVocabulary:
             shares = group.share_scores(before, is_confirmed)
             # A merge or a descendant can accept a label below its threshold.
             passes = (shares >= thresholds[..., columns]) | (raised_accepted[:, columns] & (shares >= before))
+            passes &= ~is_confirmed.any(axis=1, keepdims=True)
             best = np.where(passes, shares, 0).argmax(axis=1, keepdims=True)
             winners = is_confirmed | (passes & (shares > 0) & (np.arange(len(columns)) == best))
             scores[:, columns], accepted[:, columns] = shares, winners

@@ -60,7 +60,7 @@ def import_vocabulary(
             with Path(source).open("rb") as stream:
                 source = stream.read(MAX_VOCABULARY_BYTES + 1)
         except OSError as error:
-            raise UsageError(f"{source} cannot be read: {error.strerror}.") from error
+            raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
     encoder = repository.load_model().encoder
     plan = plan_import(repository.library, encoder, source, closed=closed, language=language, encoding=encoding)
     return apply_import(repository.library, plan, progress, get_cpu_count())

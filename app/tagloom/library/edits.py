@@ -72,7 +72,7 @@ def apply_feedback(
             f"Feedback on {pair_count:,} pairs of an image and a label exceeds the limit of {MAX_FEEDBACK_PAIRS:,}."
         )
 
-    edit_id, parts = get_next_edit_id(connection), []
+    edit_id, parts = get_next_edit_id(connection), list[dict[str, Any]]()
     for group, photo_by_id, operations in steps:
         photo_numbers = sorted(set(photo_by_id.values()))
         _insert_operations(connection, edit_id, photo_numbers, operations)
@@ -228,7 +228,7 @@ def _resolve_operations(
 
 def _list_displaced_labels(connection: Connection, operations: _Operations) -> list[Label]:
     """Return the other terms of the groups of the accepted terms. Raises `UsageError` if two of one are accepted."""
-    terms, accepted_by_group = read_rules(connection).terms, defaultdict(list)
+    terms, accepted_by_group = read_rules(connection).terms, defaultdict[str, list[str]](list)
     for operation, label in operations.values():
         if operation == "accept" and (term := terms.find_term(label)) and term.group:
             (accepted := accepted_by_group[fold_text(term.group)]).append(label.name)

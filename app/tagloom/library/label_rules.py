@@ -186,7 +186,7 @@ class LabelMapping:
 
 def rename_terms(terms: Sequence[Term] | TermSet, mapping: LabelMapping) -> list[Term]:
     """Return `terms` under their current names. A term that was merged into another follows it in the list."""
-    kept, renamed = [], []
+    kept, renamed = list[Term](), list[Term]()
     for term in terms:
         if (label := mapping.rename(term.label)) is None:
             continue
@@ -264,7 +264,7 @@ def _decode_rules(connection: Connection, headers: Sequence[Any]) -> list[LabelR
 
 
 def _encode_label(label: Label | None) -> list[str] | None:
-    return label and [label.kind, *label.levels]
+    return None if label is None else [label.kind, *label.levels]
 
 
 def _decode_label(values: list[Any]) -> Label:

@@ -38,12 +38,11 @@ def validate_fields(fields: TermFields) -> TermFields:
     """Return `fields` normalized, with a blank text as `None`. Raises `UsageError` naming an invalid one."""
     result = fields.copy()
     for name in ("id", "description", "group"):
-        if text := fields.get(name):
-            result[name] = normalize_text(escape_unstorable(text)) or None
+        if name in fields:
+            text = normalize_text(escape_unstorable(str(fields[name] or "")))
             if len(text) > (limit := _MAX_FIELD_LENGTHS[name]):
                 raise UsageError(f"The {name} has {len(text):,} characters; the limit is {limit:,}.")
-        elif name in fields:
-            result[name] = None
+            result[name] = text or None
     if "synonyms" in fields:
         result["synonyms"] = validate_label_names(fields["synonyms"], MAX_TERM_SYNONYMS)
         if path := next((name for name in result["synonyms"] if LEVEL_SEPARATOR in name), None):

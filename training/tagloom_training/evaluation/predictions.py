@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
+from tagloom.annotation.ranking import encode_free_texts
 from tagloom.annotation.tagger import PhotoInputs, Tagger, limit_blas_threads
 from tagloom.annotation.vocabulary import LabelDecisions, ServedVocabulary, VocabularyCache
-from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices
+from tagloom.arrays import BoolArray, Features, FloatArray, IntArray, make_row_slices
 from tagloom.connectors.examples import Example, SourceListing
 from tagloom.cpus import get_cpu_count
 from tagloom.curation.precision import MIN_PRECISIONS, create_curve, measure_precision_curves
@@ -18,10 +19,10 @@ from tagloom.curation.schemas import PrecisionCurve
 from tagloom.errors import ImageError, SourceError, TooLargeError, UsageError
 from tagloom.images import decode_image, make_thumbnail
 from tagloom.labels import LABEL_KINDS, Label, LabelKind
-from tagloom.model import LabelCard, Model
+from tagloom.model import LabelCard, Model, load_starter_model
 from tagloom.progress import ProgressCallback
 from tagloom.repository import ModelRepository
-from tagloom.starter import STARTER_THRESHOLD, load_starter_vocabulary
+from tagloom.starter import STARTER_THRESHOLD
 
 _IMAGES_PER_BATCH = 256
 UNREADABLE = "that could not be read"
@@ -103,7 +104,8 @@ def load_held_out_predictions(repository: ModelRepository, model: Model) -> Eval
     identities = library.resolve_identities(held_out.hashes)
     rows_by_identity = library.get_rows_by_identity(identities)
     library_rows = [rows_by_identity.get(identity, [None])[0] for identity in identities]
-    starter = _predict_with_starter(vocabulary, columns, _read_embeddings(repository, model, library_rows))
+    starter_features, starter_rows = _read_starter_features(repository, model, library_rows)
+    starter = _predict_with_starter(vocabulary, columns, starter_features, starter_rows, row_count)
 
     def load_thumbnail(index: int) -> tuple[str, bytes] | None:
         if (row := library_rows[index]) is None:
@@ -161,7 +163,7 @@ def predict_source(
 
     methods = {name: _collect_decisions(iter_decisions(name), columns) for name in model.methods}
     operating = [csr_array(vstack(batches)) for batches in operating_batches]
-    starter = _predict_with_starter(vocabulary, columns, features[model.encoder.name] if model.encoder else None)
+    starter = _predict_with_starter(vocabulary, columns, features, np.arange(len(photos)), len(photos))
     annotated_rows: dict[str, BoolArray] = {
         kind: np.array([any((renamed[x] or x).kind == kind for x in example.labels) for example in examples])
         for kind in LABEL_KINDS
@@ -269,45 +271,40 @@ def _collect_decisions(batches: Iterator[LabelDecisions], columns: IntArray) -> 
     return MethodPredictions(np.vstack(scores), np.vstack(accepted))
 
 
-def _read_embeddings(repository: ModelRepository, model: Model, rows: Sequence[int | None]) -> FloatArray | None:
-    """The stored embeddings of library `rows`: (rows, embedding size), with NaN for a missing image."""
+def _read_starter_features(
+    repository: ModelRepository, model: Model, rows: Sequence[int | None]
+) -> tuple[Features, IntArray]:
+    """The stored features that the starter reads, for those library `rows` that have them, and their indexes."""
     if model.encoder is None:
-        return None
-    block = model.encoder.name
-    stored_rows = [row for row in rows if row is not None]
-    embeddings: dict[int | None, FloatArray] = {}
-    for block_rows, features in repository.library.iter_features(
-        {block: model.manifest.extractors[block]}, stored_rows
-    ):
-        embeddings.update(zip(block_rows.tolist(), features[block], strict=True))
-    if not embeddings:
-        return None
-    missing = np.full_like(next(iter(embeddings.values())), np.nan)
-    return np.array([embeddings.get(row, missing) for row in rows])
+        return {}, np.zeros(0, dtype=np.intp)
+    keys = {block: model.manifest.extractors[block] for block in load_starter_model(model.blocks).blocks}
+    index_by_row = {row: index for index, row in enumerate(rows) if row is not None}
+    batches = list(repository.library.iter_features(keys, list(index_by_row)))
+    features = {block: np.vstack([batch[block] for _, batch in batches]) for block in keys if batches}
+    return features, np.array([index_by_row[row] for part, _ in batches for row in part.tolist()], dtype=np.intp)
 
 
 def _predict_with_starter(
-    vocabulary: ServedVocabulary, columns: IntArray, embeddings: FloatArray | None
+    vocabulary: ServedVocabulary, columns: IntArray, features: Features, rows: IntArray, row_count: int
 ) -> MethodPredictions | None:
-    """What the untrained starter answers to `label=` for the names at `columns`. A NaN embedding gives NaN scores."""
+    """What the untrained starter answers to `label=` for the names at `columns`.
+
+    `features` belong to `rows`, out of `row_count` images. The other images get NaN scores.
+    """
     model = vocabulary.model
-    if model.is_starter or model.encoder is None or embeddings is None or not len(columns):
+    if model.is_starter or model.encoder is None or not len(rows) or not len(columns):
         return None
-    starter = load_starter_vocabulary(model.encoder)
+    starter = load_starter_model(model.blocks)
     names = [vocabulary.cards[column].label.leaf for column in columns.tolist()]
-    stored_names = (card.label.leaf for card in model.labels)
-    vectors = dict(zip(stored_names, () if model.name_vectors is None else model.name_vectors, strict=False))
+    # A term's stored vector holds its description too, and has another name.
+    stored = model.weights.names
+    vectors = dict(zip(stored.names, stored.texts, strict=True)) if stored else {}
     new_names = [name for name in names if name not in vectors]
-    vectors.update(zip(new_names, starter.encode_names(new_names, model.encoder), strict=True))
+    vectors.update(zip(new_names, encode_free_texts(starter, model.encoder, new_names), strict=True))
     text_vectors = np.array([vectors[name] for name in names])
-    is_missing = np.isnan(embeddings[:, 0])
-    scores = np.vstack(
-        [
-            starter.predict_names(np.nan_to_num(embeddings[rows]), names, text_vectors)
-            for rows in make_row_slices(len(embeddings), len(starter.labels))
-        ]
-    )
-    scores[is_missing] = np.nan
+    scores = np.full((row_count, len(names)), np.nan, dtype=np.float32)
+    for part in make_row_slices(len(rows), len(starter.labels)):
+        scores[rows[part]] = starter.score_texts({x: features[x][part] for x in starter.blocks}, names, text_vectors)
     return MethodPredictions(scores, scores >= STARTER_THRESHOLD)
 
 

@@ -104,7 +104,7 @@ def _find_parents(file: VocabularyFile) -> dict[Entry, list[Entry]]:
 
     def find_parent(entry: Entry, name: str) -> Entry:
         levels = fold_levels(name.split(LEVEL_SEPARATOR))
-        found = [by_id[id]] if (id := normalize_text(name)) in by_id else by_path.get(levels) or by_name[levels]
+        found = [parent] if (parent := by_id.get(normalize_text(name))) else by_path.get(levels) or by_name[levels]
         if len(found) != 1:
             problem = "names several terms. Give its id" if found else "is not the id, path or name of a term"
             raise SourceError(f"{file.locate(entry)}: the parent {name[:80]!r} {problem}")
