@@ -33,7 +33,7 @@ class Collection:
         self.root, self.directory, self.repository, self.library = root, root / "new", repository, repository.library
 
     def write_labels(self, directory=None, *, prune=False, dry_run=False, **options):
-        policy = WritePolicy(Tagger(self.repository), WriteOptions(**options))
+        policy = WritePolicy(Tagger(self.repository), WriteOptions(min_precision=0, **options))
         with FilesTarget([directory or self.directory], self.repository, TargetOptions(dry_run=dry_run)) as target:
             return list(write_labels(target, policy, prune=prune))
 
@@ -41,8 +41,9 @@ class Collection:
         self.write_labels(**options)
         return Counter(name for path in self.directory.glob("*.xmp") for name in Metadata(path).get_values(SUBJECT))
 
-    def build_preview(self, **options):
-        return build_preview(Tagger(self.repository), self.library.get_rows(), **options)
+    def build_preview(self, label=None, kind=None, **options):
+        options = WriteOptions(min_precision=0, **options)
+        return build_preview(Tagger(self.repository), self.library.get_rows(), options, label=label, kind=kind)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +124,7 @@ def test_a_label_is_taken_back_only_well_below_its_threshold(collection, monkeyp
     for step, (factor, count) in enumerate([(0.9, 0), (1.1, NEW_COUNT), (0.9, NEW_COUNT), (0.4, 0), (0.9, 0)]):
         set_scores(monkeypatch, red=factor * threshold)
         # A new `top_k` stands in for a new version, which the skip cache would notice.
-        assert collection.count_written(min_precision=0, top_k=5 + step, prune=True)["red"] == count
+        assert collection.count_written(top_k=5 + step, prune=True)["red"] == count
     assert not list(collection.directory.glob("*.xmp"))
 
 
@@ -147,7 +148,7 @@ def test_a_run_that_would_take_back_most_labels_stops_until_prune(collection, mo
         with pytest.raises(LossyWriteError, match=f"{NEW_COUNT} of the {NEW_COUNT} labels.*--prune"):
             collection.write_labels(top_k=3, dry_run=dry_run)
     assert read_tree(collection.directory) == tree
-    assert "--prune" in collection.build_preview(options=WriteOptions(top_k=3)).warning
+    assert "--prune" in collection.build_preview(top_k=3).warning
     assert collection.count_written(top_k=3, prune=True) == {"green": NEW_COUNT}
 
 
@@ -177,7 +178,7 @@ def test_the_preview_lists_every_picture_of_one_label_and_those_that_are_withhel
     (item,) = collection.build_preview(label="red", kind="tag").labels
     assert len(item.ids) == item.count == 15 + NEW_COUNT
     assert item.scores == sorted(item.scores, reverse=True)
-    (item,) = collection.build_preview(label="red", options=WriteOptions(exclude=["red"])).labels
+    (item,) = collection.build_preview(label="red", exclude=["red"]).labels
     assert (item.writable, item.count, item.withheld_count, len(item.withheld_ids)) == (False, 0, NEW_COUNT, NEW_COUNT)
 
 

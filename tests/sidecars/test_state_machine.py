@@ -341,7 +341,7 @@ class PhotoCollection(RuleBasedStateMachine):
             self.type_keyword(copy, location, leaf)
             copy.removed_labels.discard(leaf)
             copy.deleted.discard(leaf)
-            if not (copy.has_plain_history and location in {"long", "short"}):
+            if not (copy.has_plain_history and location != "image" and (location in copy.marked or not copy.marked)):
                 copy.ambiguous.add(leaf)  # An editor may have moved the label there.
             self.step_counts["retyped labels"] += 1
 

@@ -80,6 +80,11 @@ class TagChange:
     kept: KeywordSet = field(default_factory=KeywordSet)
     is_reset: bool = False
 
+    @property
+    def labels(self) -> KeywordSet:
+        """tagloom's labels after the change."""
+        return self.kept | self.added
+
 
 @dataclass(frozen=True, slots=True)
 class TagEdit:

@@ -23,7 +23,7 @@ class InputLoader:
     def __init__(self, target: AnyTarget, tagger: Tagger, executor: Executor) -> None:
         self._target, self._tagger, self._executor = target, tagger, executor
         self._cache_directory = tagger.repository.cache_directory / "dry-run"
-        self._keys_checksum = compute_checksum(repr(sorted(tagger.extractor.keys.items())).encode())[:16]
+        self._namespace = repr((target.name, sorted(tagger.extractor.keys.items())))
 
     def load_inputs(self, items: Sequence[TargetItem]) -> list[PhotoInputs | TagloomError]:
         """Return the inputs of each photo, without capture metadata, or the error from reading it."""
@@ -54,7 +54,7 @@ class InputLoader:
         return inputs if features else self._executor.submit(add_features)
 
     def _encode_image(self, item: TargetItem, fingerprint: Fingerprint) -> Features:
-        key = compute_checksum(f"{fingerprint.identity}-{fingerprint.rendering}-{self._keys_checksum}".encode())
+        key = compute_checksum(f"{fingerprint.identity}-{fingerprint.rendering}-{self._namespace}".encode())
         with suppress(OSError, SafetensorError):
             return load((self._cache_directory / key).read_bytes())
         features = self._tagger.extract_features(self._tagger.decode_image(self._target.open_image(item)))

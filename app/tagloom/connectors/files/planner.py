@@ -70,7 +70,7 @@ class PhotoPlanner:
         Raises:
             MetadataError: A file cannot be changed without losing or hiding something.
         """
-        keywords, labels = self.keywords, change.kept | change.added
+        keywords, labels = self.keywords, change.labels
         if keywords.sidecar_errors:
             raise MetadataError(f"{keywords.sidecar_errors[0]}. Repair or remove that file; nothing was changed")
         removed = KeywordSet() if change.is_reset else keywords.record.removed
@@ -107,7 +107,7 @@ class PhotoPlanner:
             if not (is_allowed and image.path.suffix.lower() in EMBEDDABLE_SUFFIXES):
                 if obsolete := image.labels & change.removed:
                     self.notes.append(f"only --embed removes these labels from the image: {obsolete}")
-            elif not (change.kept or change.added or image.provenance):
+            elif not (change.labels or image.provenance):
                 continue
             elif obstacle := find_embedding_obstacle(image.path):
                 outcome = f"it keeps {image.labels}" if image.labels else "its labels go into a sidecar"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self, cast
 
@@ -70,7 +70,6 @@ class FilesTarget:
         self._planned_paths: set[Path] = set()
         self._swept_directories: set[Path] = set()
         self._counts: Counter[str] = Counter()
-        self._ignored_formats: Counter[str] = Counter()
         self._indexes = {repository: self._read_index(repository)}
         self._repositories: dict[str | None, ModelRepository] = {None: repository, self._library_path: repository}
         if options.embed:
@@ -87,26 +86,22 @@ class FilesTarget:
         found = find_photos(
             *self._paths, skipped=self._skipped, ignore=self._ignore, enter_libraries=self.options.is_undo
         )
-        directories: dict[Path, Path] = {}
-        items = {}
-        for photo in found:
-            directory = directories.get(parent := photo.path.parent) or directories.setdefault(parent, parent.resolve())
-            key = str(directory / photo.path.name)
-            items[key] = FilesItem(key, escape_path(photo.path), photo)
+        resolve_directory = cache(Path.resolve)
+        photos = {str(resolve_directory(photo.path.parent) / photo.path.name): photo for photo in found}
+        items = [FilesItem(key, escape_path(photo.path), photo) for key, photo in photos.items()]
         errors = self._skipped.errors
         if not (items or errors):
             errors = [(path, "no photo to process was found there") for path in self._paths[:1]]
         failures = [FilesItem("", escape_path(path), Photo(path, None, ()), message) for path, message in errors]
-        return [*failures, *items.values()]
+        return [*failures, *items]
 
     def has_item(self, key: str) -> bool:
         return os.path.lexists(key)
 
     def get_change_token(self, item: FilesItem, identity: str) -> str:
-        stamps = [(path.name, self._stamps.pop(path, None) or get_file_stamp(path)) for path in _list_files(item.photo)]
-        return repr(
-            (sorted(stamp for stamp in stamps if stamp[1]), self._indexes[self._repository].get_texts(identity))
-        )
+        stamps = [(path.name, self._stamps.pop(path, None) or _get_stamp(path)) for path in _list_files(item.photo)]
+        records = self._indexes[self._repository].get_texts(identity)
+        return repr((sorted(stamp for stamp in stamps if stamp[1]), records))
 
     def identify(self, item: FilesItem) -> Fingerprint:
         if item.error:
@@ -124,7 +119,7 @@ class FilesTarget:
             if item.error or not item.photo.path.is_file():
                 yield ImageError(item.error or "there is no such file")
                 continue
-            self._stamps |= {path: get_file_stamp(path) for path in _list_files(item.photo)}
+            self._stamps |= {path: _get_stamp(path) for path in _list_files(item.photo)}
             keywords = self._read_keywords(item.photo, self._repository)
             if (repository := self._find_repository(keywords)) is not self._repository:
                 keywords = self._read_keywords(item.photo, repository)
@@ -168,11 +163,10 @@ class FilesTarget:
 
     def format_notes(self) -> list[str]:
         lines = self._skipped.format_summary()
-        if self._ignored_formats:
-            formats = ", ".join(f"{count:,} {name}" for name, count in self._ignored_formats.most_common())
+        if self._counts["ignored"]:
             lines.append(
-                f"With --for {self.options.tool}, only the sidecars of proprietary raw files are read, and not these: "
-                f"{formats}. Add --embed to write the labels into the images themselves."
+                f"{self._counts['ignored']:,} photos are not proprietary raw files, so their sidecars do nothing in "
+                f"{self.options.tool}. Add --embed to write the labels into the images themselves."
             )
         if self._counts["relabelled"] and not (self.options.dry_run or self.options.is_undo):
             step = self._tool.history_step if self._counts["without history"] else None
@@ -204,10 +198,8 @@ class FilesTarget:
                 if library and (path := Path(library).expanduser()).resolve() != self._repository.path.resolve():
                     repository = self._resources.enter_context(ModelRepository.open(path))
                     if repository.has_library:  # A marker never causes one to be created.
-                        self._indexes[repository], self._repositories[library] = (
-                            self._read_index(repository),
-                            repository,
-                        )
+                        self._indexes[repository] = self._read_index(repository)
+                        self._repositories[library] = repository
         return self._repositories[library]
 
     def _check_edit(self, edit: FileEdit, photo: Photo) -> None:
@@ -227,7 +219,7 @@ class FilesTarget:
         self._counts["without history"] += sum(not edit.file.is_darktable_sidecar for edit in edits)
         is_ignored = self._tool.reads_only_raw_sidecars and not photo.has_proprietary_raw
         if is_ignored and any(edit.added for edit in edits) and all(edit.file.is_sidecar for edit in edits):
-            self._ignored_formats[escape_path(photo.path.suffix[1:]).upper() or "other"] += 1
+            self._counts["ignored"] += 1
 
     def _apply_plan(self, plan: FilesPlan) -> Outcome:
         keywords, outcome = plan.keywords, Outcome(plan.item, notes=plan.notes)
@@ -241,7 +233,7 @@ class FilesTarget:
                     names[path.name] = edit.after is not None
                 else:
                     self._save_packet(edit, keep_time=keywords.capture.taken_at is None)
-                self._stamps[path] = get_file_stamp(path)
+                self._stamps[path] = _get_stamp(path)
                 outcome.edits.append(edit)
         is_reset = plan.is_reset and keywords.record.removed
         if is_reset and keywords.identity:
@@ -276,6 +268,11 @@ class FilesTarget:
             for path in directory.glob(STAGING_PREFIX + "[0-9a-f]" * 16 + ".*"):
                 with suppress(OSError):
                     path.unlink()
+
+
+def _get_stamp(path: Path) -> str | None:
+    """A stamp covers the path, and `write` and `sync` must agree on it."""
+    return get_file_stamp(path.absolute())
 
 
 def _list_files(photo: Photo) -> list[Path]:
