@@ -17,8 +17,10 @@ from tests.web.actions import (
     expect_thumbnail,
     get_ids,
     get_image,
+    get_json,
     locate_tiles,
     make_file,
+    retry_assertions,
     submit_search,
     wait_until_idle,
 )
@@ -55,6 +57,31 @@ def test_annotate_shows_every_chosen_photo_and_keeps_them_through_back(page, ser
     expect(page.get_by_role("button", name="Add to library")).to_be_enabled()
     click_button(page, "Add all 2 to library")
     expect(page.get_by_role("region", name="Uploads")).to_contain_text("Added 1 picture, 1 already in the library.")
+
+
+def test_pointing_at_a_label_shows_its_region_and_examples(page, server):
+    """The test model has no token vectors, so the region is added to its answer."""
+    add_image(server, "portrait", draw_photo(["snow", "tree"]).crop((80, 0, 176, 192)))
+    annotation = get_json(server, "/annotations/portrait", explain=True)
+    best = annotation["tags"][0] | {"region": {"x": 0.5, "y": 0.25, "width": 0.25, "height": 0.5}}
+    page.route("**/annotations/portrait?*explain=true", lambda route: route.fulfill(json=annotation | {"tags": [best]}))
+    page.goto(f"{server.url}/#/library?image=portrait")
+    page.get_by_role("list", name="Tags").get_by_role("listitem").hover()
+    explanation = page.get_by_role("region", name="Explanation")
+    expect(explanation).to_contain_text(f"Novelty {int(100 * annotation['novelty'] + 0.5)}%")
+    expect(explanation.get_by_role("button")).to_have_count(3)
+    assert [tile.get_attribute("title") for tile in explanation.get_by_role("button").all()] == best["examples"]
+
+    def check_region():
+        frame, region = (page.locator(name).bounding_box() for name in (".subject > .frame", ".region rect"))
+        height = frame["height"]  # The image is half as wide as high, and centred.
+        expected = {"x": frame["x"] + frame["width"] / 2, "y": frame["y"] + height / 4}
+        assert region == pytest.approx(expected | {"width": height / 8, "height": height / 2}, abs=3)
+
+    retry_assertions(check_region)
+    page.get_by_role("list", name="Concepts").get_by_role("link").first.focus()
+    expect(explanation).to_contain_text("no single region")
+    expect(page.locator(".region")).to_have_count(0)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +241,9 @@ def test_every_view_fits_a_phone_and_loads_nothing_from_another_host(page, serve
         overflow = "[...document.querySelectorAll('html, nav, .table')].map(e => e.scrollWidth - e.clientWidth)"
         assert set(page.evaluate(overflow)) == {0}, view
         assert page.evaluate(MIN_FONT_SIZE) >= 11, view
+        if view == "review":
+            skip, bar = (page.locator(selector).bounding_box() for selector in ("[aria-keyshortcuts=s]", "nav"))
+            assert skip["y"] + skip["height"] <= bar["y"]
     accept, reject = (page.get_by_role("button", name=name).first.bounding_box() for name in ("Accept", "Reject"))
     assert min(accept["width"], accept["height"]) >= 44
     assert reject["x"] - accept["x"] - accept["width"] >= 8

@@ -65,6 +65,10 @@ def test_the_preview_equals_the_dry_run(page, drawn_model, tmp_path, capsys, mon
             "+", "tree"
         ]
 
+        page.go_back()
+        page.get_by_role("region", name="holiday (tag)").get_by_role("link", name="Check them").click()
+        expect(locate_tiles(page).locator(".badge")).to_have_text(["Labelled"] * len(expected["+", "holiday"]))
+
         strict = read_dry_run(capsys, *arguments, "--min-precision", 0.99)
         page.goto(f"{server.url}/#/write?id_contains=untagged-")
         page.get_by_label("Minimum precision").select_option("0.99")

@@ -8,7 +8,7 @@ import { hasPendingChanges } from "./core/edits.js";
 import { trackQueries } from "./core/queries.js";
 import { buildUrl, getRoute, restoreScroll, startRouter } from "./core/router.js";
 import { isTraining, serviceStatus, startPolling, startTraining } from "./core/status.js";
-import { formatCount } from "./core/text.js";
+import { foldText, formatCount } from "./core/text.js";
 import { guardUploads, uploadFiles } from "./core/uploads.js";
 import { renderActivity } from "./views/activity.js";
 import { annotateFiles, renderAnnotate } from "./views/annotate.js";
@@ -23,6 +23,8 @@ import { addExampleFiles, renderTeach } from "./views/teach.js";
 import { renderComparison, renderVersions } from "./views/versions.js";
 import { renderVocabulary } from "./views/vocabulary.js";
 import { renderWritePreview } from "./views/write-preview.js";
+
+const MAX_COMPLETIONS = 100;
 
 // `render(model)` describes a view. One with an `icon` is in the navigation; `section` names the link to highlight.
 const VIEWS = {
@@ -89,10 +91,13 @@ function renderFooter(model) {
 
 /** Completions for label inputs, fetched only while one has the focus. */
 function renderLabelNames() {
-  const labels = document.activeElement.list ? (useJson("labels", { untrained: true }).data?.labels ?? []) : [];
-  const names = new Set(
-    labels.filter((label) => label.origin === "library" || label.library_count > 0).map(({ name }) => name),
-  );
+  const input = document.activeElement;
+  const labels = input.list ? (useJson("labels", { untrained: true }).data?.labels ?? []) : [];
+  const text = foldText(input.list ? input.value : "");
+  const isMatch = ({ name, origin, library_count: count }) =>
+    (origin === "library" || count > 0) && foldText(name).includes(text);
+  const matches = labels.values().filter(isMatch).take(MAX_COMPLETIONS);
+  const names = new Set(matches.map(({ name }) => name));
   return h(
     "datalist",
     { id: "label-names" },

@@ -47,7 +47,7 @@ export function renderTable(label, columnTitles, rows) {
     );
   const head = h("thead", {}, renderRow("th", columnTitles));
   const body = rows.map((cells) => renderRow("td", cells));
-  return div("table", h("table", { "aria-label": label }, head, h("tbody", {}, body)));
+  return div("table figures", h("table", { "aria-label": label }, head, h("tbody", {}, body)));
 }
 
 /** `options` maps values to their text, as an object or a `Map`. `onchange` receives the chosen value. */

@@ -5,6 +5,8 @@ import { getViewState, updateViewState } from "../core/router.js";
 import { formatPercent } from "../core/text.js";
 import { renderIdTiles } from "./images.js";
 
+const MIN_UNUSUAL_NOVELTY = 0.98;
+
 /**
  * The explanation of the label of `annotation` that was last pointed at, focused or tapped. The choice outlasts the
  * pointer, so that it can move on to the examples. `stateKey` identifies the picture.
@@ -44,12 +46,11 @@ export class Explanation {
   renderDetails() {
     const { label, region, examples } = this.scoredLabel ?? {};
     const novelty = this.annotation?.novelty;
-    if (novelty === undefined) return null;
     const sentences = label
       ? [
           h("strong", {}, label),
-          region ? " is in the marked region. " : " has no region of its own. ",
-          examples?.length ? "These pictures support it." : "No library picture supports it.",
+          region ? ": in the marked region" : ": no single region",
+          examples.length > 0 ? ". Supported by:" : ".",
         ]
       : "Point at a label, or tap its bar, to see its evidence.";
     return h(
@@ -61,8 +62,9 @@ export class Explanation {
         novelty != null &&
           h(
             "p",
-            { class: "muted", title: "How unlike the library's pictures this one is" },
-            `Novelty: ${formatPercent(novelty)}`,
+            { class: "muted", title: "The share of the library's pictures that have a closer neighbour than this one" },
+            `Novelty ${formatPercent(novelty)}`,
+            novelty >= MIN_UNUSUAL_NOVELTY && ": unlike the library",
           ),
       ),
       renderIdTiles(examples ?? [], "miniature"),

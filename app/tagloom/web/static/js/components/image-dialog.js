@@ -26,7 +26,7 @@ export function renderImageDialog() {
   const id = getRoute().parameters.get("image");
   if (id === null) return null;
   const imageQuery = useJson(joinPath("images", id));
-  const annotationQuery = useJson(joinPath("annotations", id), { top_k: 40, min_score: 0.01 });
+  const annotationQuery = useJson(joinPath("annotations", id), { top_k: 40, min_score: 0.01, explain: true });
   const explanation = new Explanation(annotationQuery.data, `image:${id}`);
   const similarImages = useJson("similar", { id, top_k: 6 }).data?.results ?? [];
   const image = imageQuery.data;

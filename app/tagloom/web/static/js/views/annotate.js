@@ -89,7 +89,7 @@ function renderEntry(entry, model) {
   const isAdded = useIsAdded(entry);
   const { method, min_precision } = Object.fromEntries(getRoute().parameters);
   const usePost = (path, query) => useQuery([path, key, query], () => postJson(path, { query, form: { file } }));
-  const annotationQuery = usePost("annotate", { top_k: 8, method, min_precision });
+  const annotationQuery = usePost("annotate", { top_k: 8, method, min_precision, explain: true });
   const explanation = new Explanation(annotationQuery.data, `file:${key}`);
   const methods = Object.fromEntries(
     model.methods.map((name) => [name, name === "blend" ? "Blend" : name.toUpperCase()]),

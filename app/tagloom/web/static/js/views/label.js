@@ -56,11 +56,13 @@ function useCandidates({ label, kind }, count) {
 
 function renderPredictions(reference, model) {
   const { pinned = [], version } = getViewState();
-  const isUndecided = ({ id }) => {
-    const image = useImage(id).data;
-    return image === undefined || (image !== null && !getVerdict(image, reference));
+  const isForWrite = getRoute().parameters.get("source") === "write";
+  const withVerdict = (item) => {
+    const image = useImage(item.id).data;
+    return image === null ? [] : [{ ...item, verdict: image && getVerdict(image, reference) }];
   };
-  const shown = pinned.filter(isUndecided);
+  // A write also adds the labels that people gave, if the photo's files lack them.
+  const shown = pinned.flatMap(withVerdict).filter(({ verdict }) => (isForWrite ? verdict !== "rejected" : !verdict));
   const shownIds = new Set(shown.map(({ id }) => id));
   const ticked = new Selection((id) => shownIds.has(id));
   const candidateQuery = useCandidates(reference, pinned.length + PAGE_SIZE);
@@ -90,7 +92,7 @@ function renderPredictions(reference, model) {
       div("callout row", h("p", { class: "grow" }, "Another version is answering now."), reloadButton),
     renderGrid(shown, ticked, {
       isAlwaysSelecting: true,
-      getBadge: ({ score }) => formatPercent(score),
+      getBadge: ({ score, verdict }) => (verdict ? "Labelled" : formatPercent(score)),
       onselectall: () => ticked.replace(shownIds),
     }),
     moreButton,

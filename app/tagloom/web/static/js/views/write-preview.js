@@ -89,8 +89,7 @@ function renderChanges({ label, kind, precision, count, ids, removed_count: remo
     { key: `${kind}:${label}`, class: "card stack", "aria-label": `${label} (${kind})` },
     div(
       "row",
-      h("h2", {}, label, h("span", { class: "muted kind" }, ` ${kind}`)),
-      h("p", { class: "muted grow" }, precisionText),
+      h("h2", { class: "grow" }, label, h("span", { class: "muted kind" }, ` ${kind}, ${precisionText}`)),
       count > 0 && h("a", { href: checkUrl }, "Check them"),
     ),
     renderTileGroup("Added to", count, ids),
