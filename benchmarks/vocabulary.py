@@ -11,6 +11,8 @@ import re
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,45 +20,61 @@ from PIL import Image
 
 from benchmarks.trial import Trial
 from tagloom.annotation.tagger import Tagger, limit_blas_threads
-from tagloom.annotation.texts import get_tower_key
+from tagloom.annotation.texts import get_tower_key, read_term_texts
 from tagloom.annotation.vocabulary import ServedVocabulary, VocabularyCache
-from tagloom.arrays import normalize_rows
+from tagloom.arrays import IntArray, normalize_rows
 from tagloom.connectors.reading import read_source
 from tagloom.curation.vocabulary import import_vocabulary, plan_import
 from tagloom.encoders import DEFAULT_ENCODER
 from tagloom.features import DEFAULT_BLOCKS
 from tagloom.images import decode_image
 from tagloom.labels import LABEL_KINDS
+from tagloom.model import Model
 from tagloom.repository import ModelRepository
-from tests.support.collections import fit_collection
+from tests.support.collections import create_collection, fit_collection
 from tests.support.server import run_tagloom
 
 _MIN_PRECISIONS = (None, 0.8, 0.9, 0.95)
 _TERM_COUNT, _ENCODED_PHRASE_COUNT, _PHOTO_COUNT = 30_000, 200, 40
 
 
-def measure_terms(data: Path, trial: Trial, split: str) -> None:
-    """UC Merced's 21 classes, closed, with no example. An image's class is its file name without the digits."""
+def measure_terms(data: Path, trial: Trial, split: str, example_counts: Sequence[int]) -> None:
+    """UC Merced's 21 classes, closed: with no example, then with some of all classes, or of every third class."""
     test_ids = [example.id for example in read_source(data / "ucmerced/labels.tsv").test]
     collection, ids = (trial.test, test_ids) if split == "test" else (trial.training, trial.ids)
     table = (data / "ucmerced/vocabulary.csv").read_text()
-    names_only = "label,group\n" + "".join(f"{row.split(',')[0].split('|')[1]},g\n" for row in table.splitlines()[1:])
+    names = [row.split(",")[0].split("|")[1] for row in table.splitlines()[1:]]
+    truth, training_truth = _find_classes(names, ids), _find_classes(names, trial.ids)
     with tempfile.TemporaryDirectory() as directory, ModelRepository.open(directory, database_url="") as repository:
-        cache = VocabularyCache(repository, repository.load_model())
-        for title, text in ("names only", names_only), ("the whole file", table):
+        library = repository.library
+
+        def print_accuracy(title: str, model: Model) -> None:
+            vocabulary = VocabularyCache(repository, model).get()
+            decisions = vocabulary.decide_labels(vocabulary.predict_scores(collection.features))
+            scores = decisions.scores[:, [vocabulary.find_column(name) or 0 for name in names]]
+            is_right, counts = scores.argmax(axis=1) == truth, decisions.accepted.sum(axis=1)
+            print(
+                f"{title}: best class right {is_right.mean():.3f} (mean score {scores.max(axis=1).mean():.3f}); one "
+                f"class {(counts == 1).mean():.3f}, of which right {is_right[counts == 1].mean():.3f}; "
+                f"several {(counts > 1).sum()} of {len(ids)}"
+            )
+
+        for title, text in ("names only", "label,group\n" + ",g\n".join([*names, ""])), ("the whole file", table):
             import_vocabulary(repository, text.encode(), closed=True)
-            vocabulary = cache.get()
-            names = [card.name.replace(" ", "") for card in vocabulary.cards]
-            truth = np.array([names.index(re.sub(r"\d+", "", Path(id).stem)) for id in ids])
-            scores = vocabulary.predict_scores(collection.features)
-            for min_precision in None, 0.9:
-                decisions = vocabulary.decide_labels(scores, min_precision=min_precision)
-                is_right, counts = decisions.scores.argmax(axis=1) == truth, decisions.accepted.sum(axis=1)
-                print(
-                    f"{title}, min_precision {min_precision}: best class right {is_right.mean():.3f} "
-                    f"(mean score {decisions.scores.max(axis=1).mean():.3f}); one class {(counts == 1).mean():.3f}, "
-                    f"of which right {is_right[counts == 1].mean():.3f}; several {(counts > 1).sum()} of {len(ids)}"
-                )
+            print_accuracy(title, repository.load_model())
+        labels = [term.label for term in library.get_terms()]
+        is_class = np.eye(len(names), dtype=bool)[training_truth]
+        for count, step in product(example_counts, (1, 3)):
+            given = (is_class & (is_class.cumsum(axis=0) <= count))[:, ::step]
+            examples = create_collection(trial.training.features, labels[::step], given)
+            model = fit_collection(examples, term_texts=read_term_texts(library, DEFAULT_ENCODER, labels))
+            print_accuracy(f"{count} examples of {given.shape[1]} classes", model)
+
+
+def _find_classes(names: Sequence[str], ids: Sequence[str]) -> IntArray:
+    """An image's class is its file name without the digits."""
+    stems = [name.replace(" ", "") for name in names]
+    return np.array([stems.index(re.sub(r"\d+", "", Path(id).stem)) for id in ids])
 
 
 def measure_precision(name: str, trial: Trial) -> None:
@@ -128,13 +146,14 @@ def main() -> None:
     parser.add_argument("--features", default=",".join(DEFAULT_BLOCKS))
     parser.add_argument("--only", nargs="+", default=["coco", "corel5k", "nuswide"], help="for precision")
     parser.add_argument("--split", choices=["test", "training"], default="test", help="for terms")
+    parser.add_argument("--examples", type=int, nargs="*", default=[1, 5], help="for terms: of each class")
     arguments = parser.parse_args()
 
     def load_trial(name: str) -> Trial:
         return Trial(arguments.data / name / "labels.tsv", arguments.features, arguments.work)
 
     if arguments.measurement == "terms":
-        measure_terms(arguments.data, load_trial("ucmerced"), arguments.split)
+        measure_terms(arguments.data, load_trial("ucmerced"), arguments.split, arguments.examples)
     elif arguments.measurement == "scale":
         measure_scale(arguments.data)
     else:

@@ -79,10 +79,8 @@ def _estimate_precisions(hits: FloatArray, predictions: FloatArray, thresholds: 
     labels pooled. For a frequent one, it leans on the label's own precision at its threshold, so that a few high
     scores that were right by chance do not make it reliable.
     """
-    from scipy.optimize import isotonic_regression  # It is slow to import.
-
     totals = predictions.sum(axis=0) + _CALIBRATION_PSEUDO_COUNT
-    rates = isotonic_regression((hits.sum(axis=0) + _CALIBRATION_PSEUDO_COUNT * _SCORE_GRID) / totals, weights=totals).x
+    rates = _fit_isotonic(hits.sum(axis=0) + _CALIBRATION_PSEUDO_COUNT * _SCORE_GRID, totals)
     hits, expected_hits, predictions = (
         counts[:, ::-1].cumsum(axis=1)[:, ::-1] for counts in (hits, predictions * rates, predictions)
     )
@@ -92,6 +90,15 @@ def _estimate_precisions(hits: FloatArray, predictions: FloatArray, thresholds: 
     pool_weights = _POOLED_PREDICTION_COUNT / (_POOLED_PREDICTION_COUNT + accepted_count)
     own = _shrink(hits, predictions, _shrink(accepted_hits, accepted_count, pooled, 1), 1)
     return _shrink(hits, predictions, pool_weights * pooled + (1 - pool_weights) * own, _POOLED_PREDICTION_COUNT)
+
+
+def _fit_isotonic(sums: FloatArray, weights: FloatArray) -> FloatArray:
+    """Return the isotonic regression of `sums / weights`, by its min-max formula. SciPy's is slow to import."""
+    total_sums, total_weights = (np.append(0, values.cumsum()) for values in (sums, weights))
+    range_weights = np.maximum(total_weights[1:] - total_weights[:-1, None], 1e-12)
+    range_means = np.triu((total_sums[1:] - total_sums[:-1, None]) / range_weights)
+    fitted: FloatArray = np.triu(np.minimum.accumulate(range_means[:, ::-1], axis=1)[:, ::-1]).max(axis=0)
+    return fitted
 
 
 def _shrink(hits: FloatArray, predictions: FloatArray, prior: FloatArray, count: float | FloatArray) -> FloatArray:
