@@ -27,6 +27,11 @@ services:
       - TAGLOOM_RELOAD_SECONDS
       - TAGLOOM_LOG_LEVEL
       - IMMICH_API_KEY
+      - AWS_ACCESS_KEY_ID
+      - AWS_SECRET_ACCESS_KEY
+      - AWS_SESSION_TOKEN
+      - AWS_DEFAULT_REGION
+      - AWS_ENDPOINT_URL
     volumes:
       - data:/data
       - cache:/cache

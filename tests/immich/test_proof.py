@@ -59,6 +59,9 @@ def test_deleted_tag_stays_deleted_and_a_dry_run_predicts_the_reset(backend, ser
     user.upload_photos({"new.jpg": make_photo(0) + b"\0"})
     assert run("sync", "--write", "--min-changes", 999) == run("write") == 0
     assert sky not in get_tag_values(user)
+    user.upload_photos({"newer.jpg": make_photo(0) + b"\0\0"})
+    assert run("write") == 0
+    assert f"you deleted these tags (--reset-removed creates them again): {sky}" in capsys.readouterr().err
 
     capsys.readouterr()
     assert run("write", "--reset-removed", "--dry-run") == 0

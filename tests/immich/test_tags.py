@@ -63,7 +63,7 @@ def test_dry_run_changes_nothing_and_existing_spelling_is_reused(server, user, a
     sky = next(iter(get_expected_tags(0) & {"day", "sunset", "night"}))
     user.add_tags({asset_ids[9]: [sky.upper()]})
     assert run("write", "--dry-run") == 0
-    assert f"+{sky}" in capsys.readouterr().out
+    assert f"+{sky.upper()}" in capsys.readouterr().out
     assert not get_changing_requests(server)
 
     assert run("write") == 0

@@ -30,7 +30,7 @@ def find_refusal(asset: ImmichAsset, *, is_adding: bool, removed_tags: Sequence[
     path = Path(asset.original_path)
     try:
         if not (path.is_absolute() and path.is_file() and path.stat().st_size == asset.byte_count):
-            return _INVISIBLE + (f"{_FILES_ROUTE}. Or: {_MOUNT_STEP}" if is_adding else _MOUNT_STEP)
+            return _INVISIBLE + (f"{_MOUNT_STEP} Or: {_FILES_ROUTE}." if is_adding else _MOUNT_STEP)
         long_path = path.with_name(f"{path.name}.xmp")
         sidecars = {file: _read_sidecar(file) for file in (long_path, path.with_suffix(".xmp")) if file.exists()}
         if is_adding and list(sidecars) != [long_path]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from pydantic import AwareDatetime, BaseModel
@@ -36,6 +36,7 @@ class TagRecord(BaseModel, frozen=True):
     user_tag_ids: tuple[str, ...] = ()
     """The user's tags. They stay the user's if a duplicate brings their companions."""
     is_trashed: bool = False
+    """Whether it was last seen in the trash or offline, from where Immich deletes it permanently."""
     file_names: tuple[str, ...] = ()
     byte_count: int | None = None
     """With `file_names`, identifies the original in a directory, and after a move."""
@@ -64,9 +65,10 @@ class ImmichRecords:
     """The records of `library`, as stored when this object was created, with the changes that are staged."""
 
     def __init__(self, library: Library, client: ImmichClient) -> None:
-        self._library, self._client = library, client
+        self._library = library
         self._stored_texts = library.provenance.read_records(_RECORDS_TARGET)
         self.by_asset = {id: TagRecord.model_validate_json(text) for id, text in self._stored_texts.items()}
+        self._get_asset = cache(lambda id: next(client.get_assets([id]), None))
         self._staged_ids: set[str] = set()
         self._ids_by_key: dict[object, set[str]] = defaultdict(set)
         former_ids: dict[str, str] = {}
@@ -164,14 +166,13 @@ class ImmichRecords:
     def _inherit_records(self, asset: ImmichAsset) -> TagRecord:
         """Return the record of `asset`, with those of a file that moved to it and of duplicates merged into it."""
         record = self.by_asset.get(asset.id, TagRecord())
-        related_ids = sorted(self.find_related_ids(asset)) if asset.is_available else []
-        related_assets = {other.id: other for other in self._client.get_assets(related_ids)} if related_ids else {}
-        for id in related_ids:
-            other, other_record = related_assets.get(id), self.by_asset[id]
+        for id in sorted(self.find_related_ids(asset)) if asset.is_available else ():
+            other, other_record = self._get_asset(id), self.by_asset[id]
             if other and other.is_available:
                 continue
             update: dict[str, object] = {"user_tag_ids": record.user_tag_ids + other_record.user_tag_ids}
-            if other.is_offline if other else asset.is_external and asset.id not in self.by_asset:
+            has_left = other.is_offline if other else asset.is_external and asset.id not in self.by_asset
+            if has_left and other_record.byte_count == asset.byte_count:
                 # A tag that did not travel with the file was not removed by the user, so it is pending.
                 update |= {
                     "pending": other_record.own_ids | record.pending,
@@ -216,7 +217,7 @@ def remove_immich_labels(images: Sequence[SourceImage], library: Library) -> Non
 
 def _describe_asset(asset: ImmichAsset) -> dict[str, object]:
     return {
-        "is_trashed": asset.is_trashed and not asset.is_offline,
+        "is_trashed": not asset.is_available,
         "file_names": asset.file_names,
         "byte_count": asset.byte_count,
         "links": tuple(filter(None, [asset.thumbhash, asset.duplicate_id])),

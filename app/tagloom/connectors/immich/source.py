@@ -81,6 +81,7 @@ class ImmichSource(Source):
                 changes.listing.excluded.add(asset.id)
             elif asset.is_offline:
                 offline_assets.append(asset)
+                changed_ids += [] if conditions else [asset.id]
             elif asset.id in request.stored_images if asset.is_trashed else _is_changed(asset, cursor, request):
                 changed_ids.append(asset.id)
         if conditions:
@@ -143,13 +144,13 @@ class ImmichSource(Source):
         for asset in assets:
             # If a concurrent `write` or `undo` changed the record, the tags that were read may predate or follow it.
             is_being_written = texts.get(asset.id) != earlier_texts.get(asset.id)
-            if is_being_written or asset.is_offline or (asset.thumbhash is None and not asset.is_trashed):
+            if is_being_written or (asset.thumbhash is None and asset.is_available):
                 changes.waiting_names.add(asset.id)
             else:
                 states.append(records.read_state(asset))
                 records.stage_record(asset.id, states[-1].record)
         records.save_records()
-        return [state for state in states if not state.asset.is_trashed]
+        return [state for state in states if state.asset.is_available]
 
 
 def _is_changed(asset: ImmichAsset, cursor: _Cursor, request: ScanRequest) -> bool:

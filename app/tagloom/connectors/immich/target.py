@@ -34,6 +34,7 @@ from tagloom.errors import UsageError
 from tagloom.images import Fingerprint
 from tagloom.images.exclusions import IgnorePatterns
 from tagloom.library import Library
+from tagloom.metadata.fields import KeywordSet
 from tagloom.repository import ModelRepository
 
 _POLL_INTERVAL_SECONDS = 1.0
@@ -78,6 +79,7 @@ class ImmichTarget:
         self._records = ImmichRecords(library, client)
         self._catalog = self._records.catalog
         self._outdated_values = self._catalog.get_outdated_values()
+        self._withheld = KeywordSet()
         self._is_partial = asset_ids is not None and len(asset_ids) <= _MAX_FETCHED_COUNT
 
     def list_items(self) -> list[TargetItem]:
@@ -106,14 +108,16 @@ class ImmichTarget:
             if (asset := assets.get(item.key)) is None or asset.is_offline:
                 yield ImmichError(_OFFLINE if asset else _INACCESSIBLE)
             else:
-                state = self._records.read_state(asset, is_writer=True)
-                yield replace(state, removed=state.removed | self._records.deleted_keywords)
+                yield self._records.read_state(asset, is_writer=True)
 
     def plan_change(self, item: TargetItem, state: AssetState, change: TagChange) -> AssetPlan:
         """Labels are compared as tags, because a renamed tag has several names."""
         asset, catalog = state.asset, self._catalog
         if change.is_reset:
             state = replace(state, record=state.record.model_copy(update={"removed": ()}))
+        else:
+            self._withheld |= change.added & self._records.deleted_keywords
+            change = replace(change, added=change.added - self._records.deleted_keywords)
         values = [format_tag_value(keyword) for keyword in (*change.added, *change.kept)]
         expected_tags = {value: catalog.find_tag(value) for value in values}
         kept = [tag for tag in state.own_tags if tag in expected_tags.values() or tag.keyword not in change.removed]
@@ -148,7 +152,10 @@ class ImmichTarget:
         return plans
 
     def format_notes(self) -> list[str]:
-        return []
+        names = ", ".join(map(format_tag_value, self._withheld))
+        return (
+            [f"Withheld, because you deleted these tags (--reset-removed creates them again): {names}"] if names else []
+        )
 
     @cached_property
     def _assets(self) -> dict[str, ImmichAsset]:
