@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from tagloom.annotation.texts import read_term_texts
 from tagloom.connectors.files.directory import TagsFrom
 from tagloom.connectors.registry import create_source
 from tagloom.encoders import FAST_ENCODER, get_encoder
@@ -117,7 +118,7 @@ class Trainer:
         collection = library.read_collection(extractor.keys)
         if not collection.identities:
             raise SourceError("There is no readable image to train on.")
-        version = generate_version_name()
+        version, encoder = generate_version_name(), get_encoder(self.settings.blocks)
         with version_store.create_staging_directory() as staging_directory:
             model = fit_model(
                 collection,
@@ -126,6 +127,7 @@ class Trainer:
                 extractor=extractor,
                 seed=self.settings.seed,
                 starter=self.settings.starter,
+                term_texts=read_term_texts(library, encoder, collection.labels, progress) if encoder else None,
                 previous=previous,
                 retune=retune,
                 progress=progress,
