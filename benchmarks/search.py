@@ -2,7 +2,7 @@
 
     python -m benchmarks.search [--sizes 100000 1000000] [--directory DIR]
 
-A million images need about 8 GB of disk, and the exact scan 3 GB of memory. Each request is timed after a write to
+A million images need about 18 GB of disk, and the exact scan 3 GB of memory. Each request is timed after a write to
 the library, so that no filter is cached.
 """
 
@@ -54,7 +54,7 @@ def time_call(function: Callable[[], object]) -> float:
 def list_requests(size: int, tags: list[str]) -> dict[str, Requests]:
     """Return the requests to time, grouped by what they read: the library, the vector index or the score table."""
     image_id, frequent, rare = format_image_id(7), tags[0], tags[-1]
-    one_year, directory = {"taken_after": "2011", "taken_before": "2012"}, f"album {size // BLOCK_SIZE // 2}/"
+    one_year, directory = {"taken_after": "2010", "taken_before": "2011"}, f"album {size // BLOCK_SIZE // 2}/"
     return {
         "filters": {
             "images": ("/images", {}),

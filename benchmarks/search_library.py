@@ -1,6 +1,8 @@
 """A generated library whose embeddings are distributed like the encoder's on real photos."""
 
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -8,7 +10,7 @@ from PIL import Image
 from tagloom.arrays import FloatArray, IntArray, normalize_rows
 from tagloom.atomic_io import compute_checksum
 from tagloom.encoders import DEFAULT_ENCODER
-from tagloom.features import FeatureExtractor
+from tagloom.features import get_extractor_key
 from tagloom.images import Fingerprint, make_thumbnail
 from tagloom.labels import Label
 from tagloom.library import EncodedImage, ImageRecord, Library
@@ -20,6 +22,7 @@ from tagloom_training.pipeline import train
 BLOCK_SIZE = 1_000
 """Images are generated, and numbered, in blocks of this size."""
 
+_BLOCKS = (DEFAULT_ENCODER.name, DEFAULT_ENCODER.token_block)
 _SUBJECT_COUNT = 260
 _SCENE_COUNT = 2_000
 _MEAN_EVENT_SIZE = 6
@@ -48,8 +51,8 @@ class PhotoGenerator:
         self.tags = [Label("tag", name) for name in dict.fromkeys(names)][:_SUBJECT_COUNT]
         """In descending order of expected frequency."""
 
-    def generate_block(self, block_index: int) -> tuple[FloatArray, list[ImageRecord]]:
-        """Return the embeddings, of shape (BLOCK_SIZE, embedding size), and the records of one block."""
+    def generate_block(self, block_index: int) -> tuple[FloatArray, list[ImageRecord], IntArray]:
+        """Return the embeddings, of shape (BLOCK_SIZE, embedding size), the records and the scenes of one block."""
         generator = np.random.default_rng([1, block_index])
         events: IntArray = np.cumsum(generator.random(BLOCK_SIZE) < 1 / _MEAN_EVENT_SIZE)
         event_count = int(events[-1]) + 1
@@ -64,16 +67,29 @@ class PhotoGenerator:
             taken_at = _START_OF_2010 + block_index * _SECONDS_PER_BLOCK + int(events[index]) * _SECONDS_PER_EVENT
             fingerprint = Fingerprint(compute_checksum(id.encode()), "")
             records.append(ImageRecord(id, fingerprint, labels, capture=CaptureMetadata(taken_at + index)))
-        return normalize_rows(0.76 * self._common + 0.65 * (self._scenes[scenes] + offsets)), records
+        return normalize_rows(0.76 * self._common + 0.65 * (self._scenes[scenes] + offsets)), records, scenes
 
     def store_blocks(self, library: Library, block_indexes: range) -> None:
         """Add blocks to `library`. All their images share one tiny thumbnail."""
         thumbnail = make_thumbnail(Image.new("RGB", (8, 8)))
-        key = FeatureExtractor([DEFAULT_ENCODER.name]).keys[DEFAULT_ENCODER.name]
-        for vectors, records in map(self.generate_block, block_indexes):
-            pairs = zip(records, vectors, strict=True)
-            encodings = [EncodedImage(record.fingerprint, {key: vector}, thumbnail) for record, vector in pairs]
+        embedding_key, token_key = map(get_extractor_key, _BLOCKS)
+        assert embedding_key
+        assert token_key
+        get_tokens = cache(self._generate_tokens)
+        for vectors, records, scenes in map(self.generate_block, block_indexes):
+            encodings = [
+                EncodedImage(record.fingerprint, {embedding_key: vector, token_key: get_tokens(scene)}, thumbnail)
+                for record, vector, scene in zip(records, vectors, scenes.tolist(), strict=True)
+            ]
             library.add_images(records, encodings)
+
+    def _generate_tokens(self, scene: int) -> Any:
+        """Return the packed tokens that all images of `scene` share. Their cost in a search is that of real ones."""
+        assert DEFAULT_ENCODER.tokens
+        token_format, generator = DEFAULT_ENCODER.tokens.token_format, np.random.default_rng([2, scene])
+        vectors = self._scenes[scene] + self._sample_offsets(generator, token_format.token_count)
+        patch_tokens = np.arange(token_format.grid_side**2) % token_format.token_count
+        return token_format.pack_tokens(vectors @ token_format.projection, patch_tokens)
 
     def _sample_offsets(self, generator: np.random.Generator, count: int) -> FloatArray:
         offsets: FloatArray = generator.standard_normal((count, len(self._deviations)), dtype=np.float32)
@@ -92,7 +108,7 @@ def grow_library(model_directory: Path, image_count: int) -> None:
         library = repository.library
         if repository.get_current_version() is None:
             photos.store_blocks(library, range(_TRAINING_IMAGE_COUNT // BLOCK_SIZE))
-            train(None, model_directory, features=DEFAULT_ENCODER.name, database_url="")
+            train(None, model_directory, features=_BLOCKS, database_url="")
         photos.store_blocks(library, range(library.count_images() // BLOCK_SIZE, image_count // BLOCK_SIZE))
 
 
