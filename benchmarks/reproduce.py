@@ -2,7 +2,7 @@
 
 python -m benchmarks.reproduce DATA [--work DIR] [--only TEXT ...] [--quick]
 
-DATA holds corel5k/, nuswide/ and ucmerced/. Features are cached in --work, so a second run encodes nothing.
+DATA holds coco/, corel5k/, nuswide/ and ucmerced/. Features are cached in --work, so a second run encodes nothing.
 """
 
 import argparse
@@ -13,25 +13,29 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import baselines
+from benchmarks import baselines, objects
 from benchmarks.trial import Trial
-from tagloom.annotation.ranking import compute_accepted
+from tagloom.annotation.options import validate_options
+from tagloom.annotation.ranking import build_annotations, compute_accepted
+from tagloom.annotation.vocabulary import ServedVocabulary
 from tagloom.arrays import FloatArray, get_top_columns, normalize_rows
 from tagloom.encoders import FAST_ENCODER
 from tagloom.features import DEFAULT_BLOCKS
 from tagloom.labels import LABEL_KINDS, Label, LabelKind
 from tagloom.model import Model, export_version, load_model
+from tagloom_training.fitting.vocabulary import MIN_TAUGHT_COUNT
 from tagloom_training.metrics import PerLabelMetrics, compute_calibration_error, select_top_labels
-from tests.support.collections import fit_collection, select_features
+from tests.support.collections import create_collection, fit_collection, select_features
 from tests.support.trials import predict_zero_shot
 
-DEFAULT, FAST = ",".join(DEFAULT_BLOCKS), f"color,edge,{FAST_ENCODER.name}"
-TABLES = ["corel5k/labels", "corel5k/sparse", "corel5k/noisy", "nuswide/labels", "ucmerced/labels"]
+DEFAULT, FAST = ",".join(DEFAULT_BLOCKS), f"color,edge,{FAST_ENCODER.name},tokens"
+TABLES = ["coco/labels", "corel5k/labels", "corel5k/sparse", "corel5k/noisy", "nuswide/labels", "ucmerced/labels"]
 TRIALS = [
     *((table, blocks) for blocks in (DEFAULT, FAST) for table in TABLES),
     ("corel5k/labels", "classic"),
     ("nuswide/labels", "color,edge"),
 ]
+_FEW_LABELED_COUNT = 100
 ABLATIONS = ["kernel-ridge", "s-c2mr", "u-c2mr", "mpmf", "few_shot", "name", "prototype", "nearest_cosine"]
 """Prefixes of the stacker inputs that are removed in turn."""
 
@@ -65,8 +69,29 @@ def iter_details(trial: Trial, model: Model) -> Iterator[tuple[str, str]]:
         yield f"{method}: P, R, the best 49's, words recalled", f"{', '.join(means)}, {(words.recall > 0).sum()}"
     error, coverage = compute_calibration_error(trial.predict_scores(model), truth)
     yield "calibration error / coverage", f"{error:.3f} / {coverage:.3f}"
-    accepted = compute_accepted(model, model.predict_scores(trial.test.features))[:, trial.find_model_columns(model)]
-    yield "accepted: precision / recall", f"{truth[accepted].mean():.3f} / {accepted[truth].mean():.3f}"
+
+
+def iter_acceptance(trial: Trial, model: Model, kind: LabelKind) -> Iterator[tuple[str, str]]:
+    """Yield the quality of accepted labels, and how well the scores of the rare ones among them are calibrated."""
+    rows, columns = trial.test.annotated_rows[kind], trial.get_columns(kind)
+    scores = model.predict_scores(select_features(trial.test.features, rows))
+    model_columns = np.array(trial.find_model_columns(model))[columns]
+    truth, accepted = (
+        trial.test.present[rows][:, columns].toarray() > 0,
+        compute_accepted(model, scores)[:, model_columns],
+    )
+    yield f"accepted {kind}s: precision / recall", f"{truth[accepted].mean():.3f} / {accepted[truth].mean():.3f}"
+    if (is_rare := accepted & (trial.training.present.sum(axis=0)[columns] < MIN_TAUGHT_COUNT)).any():
+        figures = f"{is_rare.sum()}, {scores[:, model_columns][is_rare].mean():.2f}, {truth[is_rare].mean():.2f}"
+        yield f"accepted {kind}s with under {MIN_TAUGHT_COUNT} examples: count, mean score, precision", figures
+
+
+def predict_by_name(trial: Trial, model: Model) -> FloatArray:
+    """Return test rows x labels: the scores of `label=`, which also answers for labels that `model` has not learned."""
+    names = [label.name for label in trial.training.labels]
+    options, feedback = validate_options(labels=names, top_k=len(names)), [dict[Label, bool]()] * len(trial.test_ids)
+    annotations = build_annotations(ServedVocabulary(model), trial.test.features, options, feedback)
+    return np.array([[{x.label: x.score for x in answer.tags}[name] for name in names] for answer in annotations])
 
 
 def iter_variants(trial: Trial, model: Model, data_directory: Path) -> Iterator[tuple[str, str]]:
@@ -127,6 +152,15 @@ def run_trial(table: str, blocks: str, options: argparse.Namespace, scratch: Pat
         for name, values in (by_method | ({} if options.quick else predict_baselines(trial, model, kind))).items():
             yield f"{kind}s, {name}: F1 / mAP", trial.format_metrics(kind, values)
     yield "S-C2MR's context weight", str(model.manifest.hyperparameters["methods.s-c2mr.context"])
+    if table.startswith("coco"):
+        yield from objects.iter_figures(trial, options.data / "coco", blocks)
+        given = trial.training.present.toarray() * (np.arange(len(trial.ids)) < _FEW_LABELED_COUNT)[:, None]
+        few = fit_collection(
+            create_collection(trial.training.features, trial.training.labels, given), seed=options.seed
+        )
+        yield f"{_FEW_LABELED_COUNT} labeled: F1 / mAP", trial.format_metrics("concept", predict_by_name(trial, few))
+    for kind in (kind for kind in LABEL_KINDS if len(trial.get_columns(kind))):
+        yield from iter_acceptance(trial, model, kind)
     if table.startswith("corel5k"):
         yield from iter_details(trial, model)
         if blocks == DEFAULT and not options.quick:

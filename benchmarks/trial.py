@@ -12,6 +12,7 @@ from tagloom.connectors.examples import Example
 from tagloom.connectors.reading import read_source
 from tagloom.cpus import get_cpu_count
 from tagloom.features import FeatureExtractor, parse_blocks
+from tagloom.features.classic import CLASSIC_BLOCKS
 from tagloom.images import decode_image
 from tagloom.labels import Label, LabelKind
 from tagloom.library import TrainingCollection
@@ -33,6 +34,7 @@ class Trial:
         training = source.training
         examples = [*training, *source.test]
         self.ids = [example.id for example in training]
+        self.test_ids = [example.id for example in source.test]
         labels = sorted({label for example in training for label in example.labels})
         features = _load_features(examples, parse_blocks(blocks), cache_directory / table.parent.name)
         self.training = _create_collection(training, labels, features, slice(len(training)))
@@ -70,7 +72,7 @@ def _create_collection(
 def _load_features(examples: Sequence[Example], blocks: Sequence[str], directory: Path) -> Features:
     directory.mkdir(parents=True, exist_ok=True)
     if missing := [block for block in blocks if not (directory / f"{block}.npz").exists()]:
-        extractor = FeatureExtractor(missing)
+        extractor = FeatureExtractor(missing if CLASSIC_BLOCKS.keys() >= set(missing) else blocks)
         with ThreadPoolExecutor(get_cpu_count()) as pool:
             results = list(pool.map(lambda example: extractor.extract(decode_image(example.path)), examples))
         for block in missing:

@@ -26,10 +26,11 @@ def copy_sample(tmp_path):
 
 
 def assert_compatible(actual, expected):
-    """Later releases may add fields, and other CPUs round differently."""
+    """Later releases may add fields, and other CPUs round differently. `confident` is a rule, and not stored."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            assert_compatible(actual[key], value)
+            if key != "confident":
+                assert_compatible(actual[key], value)
     elif isinstance(expected, list):
         for pair in zip(actual, expected, strict=True):
             assert_compatible(*pair)
