@@ -17,8 +17,8 @@ import httpx
 
 from tagloom.annotation.tagger import Tagger
 from tagloom.atomic_io import compute_checksum
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.connectors.reading import read_source
-from tagloom.metadata.provenance import ProvenanceIndex
 from tagloom.repository import ModelRepository
 from tagloom_training.demo import draw_picture
 from tagloom_training.pipeline import train

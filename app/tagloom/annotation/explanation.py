@@ -21,9 +21,9 @@ _EXAMPLE_COUNT = 3
 _MAX_CANDIDATES = 256
 """A label's examples are chosen among this many of its images, spread evenly over the library."""
 _MAX_NOVELTY_REFERENCES = 1_000
-_SMOOTHING_PATCHES = 0.6
-_REGION_LEVEL = 0.6
-"""A region holds the patches around the best one that score in the top 40% of the label's range in the picture."""
+_SMOOTHING_PATCHES = 0.4
+_REGION_LEVEL = 0.7
+"""A region holds the patches around the best one that score in the top 30% of the label's range in the picture."""
 _MAX_REGION_AREA = 0.85
 
 

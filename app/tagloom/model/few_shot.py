@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tagloom.arrays import FloatArray, logit, sigmoid
+from tagloom.arrays import FloatArray, logit, make_row_slices, sigmoid
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,10 @@ class FewShotClassifier:
 
     def predict(self, vectors: FloatArray, name_probabilities: FloatArray) -> FloatArray:
         """Return images x labels probabilities, given `F` and the names' images x labels probabilities."""
-        logits = vectors @ self.coefficients + self.intercepts + self.name_slopes * logit(name_probabilities)
-        probabilities = sigmoid(logits)
+        probabilities: FloatArray = vectors @ self.coefficients
+        for rows in make_row_slices(*probabilities.shape, cells=500_000):
+            logits = probabilities[rows] + self.intercepts + self.name_slopes * logit(name_probabilities[rows])
+            probabilities[rows] = sigmoid(logits)
         if self.noisy_or_weights is not None:
             probabilities += self.noisy_or_weights * name_probabilities * (1 - probabilities)
         return probabilities

@@ -29,7 +29,8 @@ class FoldScores:
     """One fold's held-out rows, scored by base models that were fitted without them."""
 
     inputs: dict[str, dict[str, FloatArray]]
-    """By label kind, then by stacker input name. Each broadcasts to rows x labels."""
+    """By label kind, then by stacker input name. Each broadcasts to rows x labels. They are most of a fit's
+    memory, and so in float16."""
     context: RefinementContext
     cosines: FloatArray
     """rows x that fold's landmarks."""
@@ -67,7 +68,7 @@ def score_fold(
         models, models.create_inputs(test.vectors, test.embeddings, few_shot_probabilities)
     )
     inputs = {
-        kind: dict(zip(input_names, predictions.compute_inputs(input_names, kind), strict=True))
+        kind: {name: predictions.compute_inputs([name], kind)[0].astype(np.float16) for name in input_names}
         for kind in models.statistics
     }
     return FoldScores(inputs, context, predictions.inputs.points @ models.landmarks.points.T)

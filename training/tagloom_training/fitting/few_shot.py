@@ -9,6 +9,7 @@ is 0 with no example and grows with their number, faster if the examples do not 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -24,6 +25,7 @@ type NamePredictor = Callable[[IntArray], FloatArray]
 
 _MAX_ROWS, _MAX_CELLS = 5_000, 20_000_000
 _MIN_ROWS = 500
+_BLOCK_CELLS = 1_000_000
 _MAX_FEEDBACK_POINTS = 500
 _NAME_BATCH_ROWS = 256
 _TYPICAL_DEVIATION = 0.05
@@ -69,6 +71,15 @@ class FewShotSettings:
     """This many examples that contradict a common word halve its reliability."""
 
 
+class _LabelBlock(NamedTuple):
+    """Sample rows x some of the labels. Fitting a block at a time bounds the memory of its temporary arrays."""
+
+    examples: FloatArray
+    is_unknown: BoolArray
+    name_probabilities: FloatArray
+    name_logits: FloatArray
+
+
 class FewShotFitter:
     """Fits every label at once, on a sample of the collection that favors the examples of rare labels.
 
@@ -102,7 +113,6 @@ class FewShotFitter:
             self.name_probabilities = np.vstack(
                 run_local_tasks([partial(predict_names, self.rows[x]) for x in batches])
             )
-        self._name_logits = logit(self.name_probabilities)
         covariance = self.vectors.T @ self.vectors / len(self.rows)
         covariance[np.diag_indices_from(covariance)] += self.settings.covariance_floor
         whitened = self.vectors @ np.linalg.inv(covariance)
@@ -121,15 +131,36 @@ class FewShotFitter:
 
     def fit(self, training_mask: BoolArray | None = None) -> tuple[FewShotClassifier, FloatArray]:
         """Return the classifier and each name's reliability, from the collection's rows in `training_mask`."""
-        settings, is_used = self.settings, np.ones(len(self.rows), dtype=bool)
-        is_used = is_used if training_mask is None else training_mask[self.rows]
-        examples = self.targets.present.toarray() * is_used[:, None]
-        is_unknown = is_used[:, None] & (examples == 0) & (self.targets.feedback.toarray() == 0)
+        is_used = np.ones(len(self.rows), dtype=bool) if training_mask is None else training_mask[self.rows]
+        blocks = make_row_slices(self.targets.label_count, len(self.rows), cells=_BLOCK_CELLS)
+        reliability = self._estimate_reliability(blocks, is_used)
+        parts = [
+            self._fit_labels(
+                self._select_labels(labels, is_used), reliability[labels], int(is_used.sum()), training_mask is None
+            )
+            for labels in blocks
+        ]
+        classifier = FewShotClassifier(*(np.hstack(arrays, dtype=np.float32) for arrays in zip(*parts, strict=True)))
+        examples = csr_array(self.targets.present.multiply(is_used[:, None]).T)
+        examples.eliminate_zeros()
+        self._apply_rejections(classifier, examples, is_used)
+        return classifier, reliability
+
+    def _select_labels(self, labels: slice, is_used: BoolArray) -> _LabelBlock:
+        examples = self.targets.present[:, labels].toarray() * is_used[:, None]
+        is_unknown = is_used[:, None] & (examples == 0) & (self.targets.feedback[:, labels].toarray() == 0)
+        probabilities = self.name_probabilities[:, labels]
+        return _LabelBlock(examples, is_unknown, probabilities, logit(probabilities))
+
+    def _fit_labels(
+        self, block: _LabelBlock, reliability: FloatArray, row_count: int, is_served: bool
+    ) -> tuple[FloatArray, FloatArray, FloatArray, FloatArray]:
+        """Return the first fields of `FewShotClassifier`. Only a served one needs its `example_cosines`."""
+        settings, (examples, is_unknown, name_probabilities, name_logits) = self.settings, block
         counts = examples.sum(axis=0)
-        reliability = self._estimate_reliability(examples, is_unknown)
 
         # Images that a reliable name accepts are further, weaker examples, and are left out of the background.
-        beliefs = reliability * self.name_probabilities * is_unknown
+        beliefs = reliability * name_probabilities * is_unknown
         pseudo_examples = np.square(beliefs)
         pseudo_examples *= settings.max_pseudo_count / (pseudo_examples.sum(axis=0) + settings.max_pseudo_count)
         members = examples + pseudo_examples
@@ -149,14 +180,14 @@ class FewShotFitter:
         measured_counts = members.sum(axis=0) - np.square(members).sum(axis=0) / totals
         prior_count = settings.prior_similarity_count
         typical = (left_out_sums + prior_count * settings.prior_similarity) / (measured_counts + prior_count)
-        frequencies = (counts + beliefs.sum(axis=0) + 1) / (is_used.sum() + settings.typical_name_count)
+        frequencies = (counts + beliefs.sum(axis=0) + 1) / (row_count + settings.typical_name_count)
         # sqrt(-2 log f) is about the normal quantile above which a fraction f of unrelated images lie.
         chance = np.sqrt(-2 * np.log(frequencies)) * (1 - frequencies)
         gaps = np.maximum(typical - ordinary, settings.min_separation * chance * deviations)
 
         # A name can rank well and still score its examples too low. Even odds then move down toward them.
-        name_means, name_deviations = self._describe_names(background)
-        example_logits = (examples * self._name_logits).sum(axis=0) / np.maximum(counts, 1)
+        name_means, name_deviations = self._describe_names(name_logits, background)
+        example_logits = (examples * name_logits).sum(axis=0) / np.maximum(counts, 1)
         name_midpoints = np.maximum(example_logits, name_means + settings.name_separation * chance * name_deviations)
         name_shifts = np.maximum(-name_midpoints, 0) * counts / (counts + settings.half_shift_count)
 
@@ -165,32 +196,34 @@ class FewShotFitter:
         gains = (named_gains + unnamed_gains) / gaps
         offsets = named_gains * settings.named_midpoint + unnamed_gains * settings.midpoint
         name_slopes = reliability * (1 - growth)
-        classifier = FewShotClassifier(
-            (directions * gains).astype(np.float32),
-            (name_slopes * name_shifts - gains * ordinary - offsets).astype(np.float32),
-            name_slopes.astype(np.float32),
-            (examples * (self.vectors @ normalize_rows(directions.T).T)).max(axis=0)
-            if training_mask is None
-            else 0 * counts,
-        )
-        self._apply_rejections(classifier, csr_array(examples.T), is_used)
-        return classifier, reliability
+        cosines = (examples * (self.vectors @ normalize_rows(directions.T).T)).max(axis=0) if is_served else 0 * counts
+        return directions * gains, name_slopes * name_shifts - gains * ordinary - offsets, name_slopes, cosines
 
-    def _describe_names(self, background: FloatArray) -> tuple[FloatArray, FloatArray]:
+    def _describe_names(self, name_logits: FloatArray, background: FloatArray) -> tuple[FloatArray, FloatArray]:
         """Return the mean and deviation of each name's logit, given rows x labels `background` weights."""
         settings = self.settings
         prior = settings.typical_name_logit, settings.typical_name_deviation, settings.typical_name_count
-        return _compute_moments(self._name_logits, background, *prior)
+        return _compute_moments(name_logits, background, *prior)
 
-    def _estimate_reliability(self, examples: FloatArray, is_unknown: BoolArray) -> FloatArray:
+    def _estimate_reliability(self, blocks: list[slice], is_used: BoolArray) -> FloatArray:
         """Return each name's probability of being meaningful: it is high on the examples, absolutely or relatively."""
-        settings, counts = self.settings, examples.sum(axis=0)
+        settings = self.settings
         if self._predict_names is None:
-            return np.zeros_like(counts)
-        means, deviations = self._describe_names(is_unknown * (1 - self.name_probabilities))
-        z_scores = ((examples * self._name_logits).sum(axis=0) / np.maximum(counts, 1) - means) / deviations
+            return np.zeros(self.targets.label_count, dtype=np.float32)
+
+        def measure_examples(block: _LabelBlock) -> FloatArray:
+            counts = block.examples.sum(axis=0)
+            means, deviations = self._describe_names(
+                block.name_logits, block.is_unknown * (1 - block.name_probabilities)
+            )
+            logits, probabilities = (
+                (block.examples * x).sum(axis=0) / np.maximum(counts, 1)
+                for x in (block.name_logits, block.name_probabilities)
+            )
+            return np.array([counts, (logits - means) / deviations, 2 * probabilities])
+
+        counts, z_scores, support = np.hstack([measure_examples(self._select_labels(x, is_used)) for x in blocks])
         reliability = estimate_name_reliability(z_scores, counts, np.full_like(counts, settings.typical_frequency))
-        support = 2 * (examples * self.name_probabilities).sum(axis=0) / np.maximum(counts, 1)
         # A few atypical examples do not overrule a common word.
         support = np.maximum(support, self._is_common_word / (1 + (counts / settings.common_word_count) ** 2))
         return np.where(counts > 0, np.maximum(reliability, support.clip(max=1)), np.float32(1))
@@ -205,7 +238,7 @@ class FewShotFitter:
                 for cells in (rejections, examples)
             )
             logits = self.vectors[rejected] @ classifier.coefficients[:, label] + classifier.intercepts[label]
-            logits += classifier.name_slopes[label] * self._name_logits[rejected, label]
+            logits += classifier.name_slopes[label] * logit(self.name_probabilities[rejected, label])
             residuals = np.r_[np.minimum(self.settings.rejection_logit - logits, 0), np.zeros(len(kept))]
             detectors = self._detectors[rows := np.r_[rejected, kept]]
             system = self.vectors[rows] @ detectors.T + self.settings.rejection_noise * np.eye(len(rows))

@@ -11,8 +11,8 @@ from tagloom_training.methods.targets import Targets
 
 _MAX_LABEL_WORDS = 320
 _MAX_SAMPLE_ROWS = 1_000
-_EVERYDAY_TOKEN_WEIGHT, _OTHER_TOKEN_WEIGHT = 1.0, 0.3
-"""Of a name's best token, beside the embedding's 1. They are about the starter's ratios."""
+_EVERYDAY_TOKEN_WEIGHT, _OTHER_TOKEN_WEIGHT = 0.7, 0.15
+"""Of a name's best token, beside the embedding's 1. Everyday things are often small, as in the starter."""
 
 
 def fit_pooling(tokens: ImageTokens, names: NameClassifier, counts: FloatArray) -> tuple[WordPooling, FloatArray]:

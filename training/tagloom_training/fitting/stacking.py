@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from scipy.optimize import minimize
 
-from tagloom.arrays import BoolArray, FloatArray, IntArray, sigmoid, softplus
-from tagloom.model.ensemble.stacking import StackingNetwork, stack_inputs
+from tagloom.arrays import BoolArray, FloatArray, IntArray, make_row_slices, sigmoid, softplus
+from tagloom.model.ensemble.stacking import StackingNetwork
 from tagloom.model.scorers import SCORERS
 from tagloom_training.methods.targets import Targets
 
@@ -55,8 +55,12 @@ def calibrate_method(
     The blend's network is large enough to overfit. So each half of the `groups` is scored by a network that was
     fitted on the other half, and the served network is the mean of the two.
     """
-    inputs = np.concatenate([stack_inputs([fold[name] for name in input_names]) for fold in folds], axis=1)
     truth = targets.present.toarray() > 0
+    inputs, start = np.empty((len(input_names), *truth.shape), dtype=np.float16), 0
+    for fold in folds:
+        rows = slice(start, start := start + len(fold[input_names[0]]))
+        for values, name in zip(inputs, input_names, strict=True):
+            values[rows] = fold[name]
     observed: BoolArray = np.broadcast_to(targets.annotated[:, None], truth.shape)
     scored_rows = [groups % 2 == half for half in (0, 1)] if is_blend else [np.ones(len(groups), dtype=bool)]
     masks = [observed & ~rows[:, None] for rows in scored_rows] if is_blend else [observed]
@@ -65,10 +69,12 @@ def calibrate_method(
 
     # A label is rarer in exactly those folds that hold out its examples, which would leak the answer.
     frequencies = np.isin(input_names, _FREQUENCY_INPUTS)
-    inputs[frequencies] = inputs[frequencies].mean(axis=1, keepdims=True)
+    inputs[frequencies] = inputs[frequencies].mean(axis=1, keepdims=True, dtype=np.float32)
     probabilities = np.zeros(truth.shape, dtype=np.float32)
-    for rows, network in zip(scored_rows, networks, strict=True):
-        probabilities[rows] = network.predict(inputs[:, rows])
+    for is_scored, network in zip(scored_rows, networks, strict=True):
+        scored = np.flatnonzero(is_scored)
+        for part in make_row_slices(len(scored), truth.shape[1], cells=100_000):
+            probabilities[scored[part]] = network.predict(inputs[:, scored[part]])
     return _average_networks(networks), probabilities
 
 
@@ -84,11 +90,11 @@ def fit_network(
     ones, zeros = truth & observed, ~truth & observed
     positive_count = max(int(ones.sum()), 1)
     # Most zeros are easy. Importance sampling favours the hard ones, and the weights undo the bias.
-    difficulty = np.sqrt(sigmoid(inputs[0])) + 0.02
+    difficulty = np.sqrt(sigmoid(inputs[0].astype(np.float32))) + 0.02
     negative_rate = units * _NEGATIVES_PER_UNIT / max(float(difficulty[zeros].sum()), 1)
     rates = np.where(truth, units * _POSITIVES_PER_UNIT / positive_count, difficulty * negative_rate)
     rows, columns = np.nonzero(observed & (random.random(truth.shape, dtype=np.float32) < rates))
-    samples, targets = inputs[:, rows, columns], truth[rows, columns]
+    samples, targets = inputs[:, rows, columns].astype(np.float32), truth[rows, columns]
     label_weights = (ones.sum(axis=0) + 3.0) ** -_RARE_LABEL_POWER
     label_weights *= positive_count / float(label_weights @ ones.sum(axis=0)) if ones.any() else 1
     weights = (label_weights[columns] / np.minimum(rates[rows, columns], 1)).astype(np.float32)

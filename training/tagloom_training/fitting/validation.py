@@ -56,7 +56,8 @@ def cross_validate(
     def predict_few_shot(fold: Fold) -> tuple[FloatArray, FloatArray]:
         classifier, _ = few_shot_fitter.fit(fold.training_mask)
         by_name = few_shot_fitter.get_name_probabilities(fold.test_rows)
-        return by_name, classifier.predict(data.vectors[fold.test_rows], by_name)[:, :label_count]
+        by_examples = classifier.predict(data.vectors[fold.test_rows], by_name)
+        return by_name[:, :label_count].copy(), by_examples[:, :label_count].copy()
 
     name_parts, few_shot_parts = zip(*run_local_tasks([partial(predict_few_shot, x) for x in split.folds]), strict=True)
     tasks: list[partial[Any]] = [
@@ -82,6 +83,8 @@ def cross_validate(
     }
     fitted = dict(zip(calibration_tasks, run_tasks(list(calibration_tasks.values())), strict=True))
     probabilities = {m: np.hstack([fitted[m, kind][1] for kind, _, _ in test.list_kinds()]) for m in input_names}
+    del calibration_tasks
+    folds = [replace(fold, inputs={}) for fold in folds]
     refinement_fitter = RefinementFitter(test, folds, probabilities["blend"])
     refinements = refinement_fitter.fit_networks()
     plausibility = refinement_fitter.predict_plausibility(refinements)

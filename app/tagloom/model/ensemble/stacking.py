@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from scipy.sparse import csr_array
 
-from tagloom.arrays import FloatArray, IntArray, logit, sigmoid
+from tagloom.arrays import FloatArray, IntArray, logit, make_row_slices, sigmoid
 from tagloom.model.names import NamePrior
 from tagloom.model.scorers import SCORERS, Scorer, ScorerInputs
 from tagloom.model.space import Landmarks
@@ -38,8 +38,12 @@ class StackingNetwork:
     def predict(self, inputs: FloatArray) -> FloatArray:
         """Map inputs x ... to probabilities of shape ... ."""
         flat = inputs.reshape(len(inputs), -1)
-        units = np.tanh(self.hidden_weights.T @ flat + self.hidden_biases[:, None])
-        return sigmoid(self.output_weights @ units + self.skip_weights @ flat + self.bias).reshape(inputs.shape[1:])
+        logits = np.empty(flat.shape[1], dtype=np.float32)
+        for cells in make_row_slices(len(logits), len(self.output_weights), cells=200_000):
+            block = flat[:, cells].astype(np.float32, copy=False)
+            units = np.tanh(self.hidden_weights.T @ block + self.hidden_biases[:, None])
+            logits[cells] = self.output_weights @ units + self.skip_weights @ block
+        return sigmoid(logits + self.bias).reshape(inputs.shape[1:])
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,0 @@
-"""Moved to `tagloom.connectors.files.provenance`."""
-
-from tagloom.connectors.files.provenance import *  # noqa: F403
