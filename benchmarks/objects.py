@@ -10,7 +10,6 @@ import csv
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +29,7 @@ from tagloom.repository import ModelRepository
 from tagloom.search import Finder, SearchQuery
 from tagloom_training.metrics import compute_average_precisions
 from tests.support.collections import select_features
-
-_PAIR_COUNT = 20
+from tests.support.trials import predict_zero_shot
 
 
 def iter_figures(trial: Trial, directory: Path, blocks: str) -> Iterator[tuple[str, str]]:
@@ -52,13 +50,16 @@ def iter_figures(trial: Trial, directory: Path, blocks: str) -> Iterator[tuple[s
         yield "its accepted labels: P, R, F1", f"{precision:.3f}, {recall:.3f}, {2 / (1 / precision + 1 / recall):.3f}"
         yield "a region's centre is in a box of its object", _measure_regions(tagger, directory)
 
-        # Each half is a photo whose one animal is accepted in it alone, so that a loss is due to the other half.
-        is_found = (accepted & truth)[:, [names.index("dog"), names.index("cat")]]
-        is_alone = truth[:, [names.index("dog"), names.index("cat")]].sum(axis=1) == 1
-        dogs, cats = ([directory / trial.test_ids[row] for row in np.flatnonzero(x & is_alone)] for x in is_found.T)
-        pairs = [_join_images(*paths) for paths in islice(zip(dogs, cats, strict=False), _PAIR_COUNT)]
-        both = sum(all(x.accepted for x in tagger.annotate(pair, labels=["dog", "cat"]).tags) for pair in pairs)
-        yield "a dog beside a cat: both accepted", f"{both} of {len(pairs)}"
+        # Each half is a photo whose one animal is accepted in it alone: as its subject, or also if it is small.
+        animals, encoder = truth[:, columns := [names.index("dog"), names.index("cat")]], tagger.model.encoder
+        assert encoder is not None
+        is_subject = predict_zero_shot({encoder.name: trial.test.features[encoder.name]}, ["dog", "cat"]) >= 0.5
+        for title, is_found in ("accepted without tokens", is_subject), ("accepted with tokens", accepted[:, columns]):
+            is_used = is_found & animals & ~animals[:, ::-1]
+            dogs, cats = ([directory / trial.test_ids[row] for row in np.flatnonzero(x)] for x in is_used.T)
+            pairs = [_join_images(*paths) for paths in zip(dogs, cats, strict=False)]
+            both = sum(all(x.accepted for x in tagger.annotate(pair, labels=["dog", "cat"]).tags) for pair in pairs)
+            yield f"a dog beside a cat, each {title} alone: both accepted", f"{both} of {len(pairs)}"
         yield "text search in the untagged test photos: mAP", _format_map(_rank_by_search(tagger, trial, names), trial)
 
 

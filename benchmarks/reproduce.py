@@ -36,7 +36,7 @@ TRIALS = [
     ("nuswide/labels", "color,edge"),
 ]
 _FEW_LABELED_COUNT = 100
-ABLATIONS = ["kernel-ridge", "s-c2mr", "u-c2mr", "mpmf", "few_shot", "name", "prototype", "nearest_cosine"]
+ABLATIONS = ["kernel-ridge", "s-c2mr", "u-c2mr", "mpmf", "few_shot", "name"]
 """Prefixes of the stacker inputs that are removed in turn."""
 
 

@@ -6,22 +6,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, diags_array, hstack
+from scipy.sparse import csr_array, hstack
 
-from tagloom.arrays import FloatArray, normalize_rows
+from tagloom.arrays import FloatArray
 from tagloom.model.ensemble.refinement import RefinementContext
 from tagloom.model.ensemble.stacking import BaseModelPredictions, BaseModels, LabelStatistics
-from tagloom.model.scorers import Scorer, ScorerInputs
 from tagloom_training.fitting.splits import Fold
 from tagloom_training.fitting.tasks import run_tasks
 from tagloom_training.methods import METHOD_SPECS, TrainingSet
-from tagloom_training.methods.targets import Targets
-
-_MAX_PROTOTYPE_ROWS = 5_000
-_PROTOTYPE_EXAMPLE_WEIGHT = 0.6
-"""An unlabeled image has its squared prediction as its weight, and an example about that of a confident one."""
-_MIN_COOCCURRENCE = 0.02
-_COOCCURRENCE_PSEUDO_COUNT = 3
 
 
 @dataclass(frozen=True)
@@ -44,12 +36,10 @@ def fit_base_models(
     tasks = [partial(METHOD_SPECS[name].fit, data, method_settings) for name, method_settings in settings.items()]
     scorers = dict(zip(settings, run_tasks(tasks) if parallel else [task() for task in tasks], strict=True))
     statistics: dict[str, LabelStatistics] = {
-        kind: LabelStatistics(
-            columns.start, targets.counts, targets.priors, _compute_cooccurrence(targets), name_priors.get(kind)
-        )
+        kind: LabelStatistics(columns.start, targets.counts, targets.priors, csr_array((0, 0)), name_priors.get(kind))
         for kind, targets, columns in data.list_kinds()
     }
-    models = BaseModels(graph.landmarks, scorers, _fit_prototypes(data, scorers["kernel-ridge"]), statistics)
+    models = BaseModels(graph.landmarks, scorers, np.zeros((data.vectors.shape[1], 0), np.float32), statistics)
     landmark_labels = csr_array(hstack([kind.present for kind in graph.kinds], format="csr"))
     return models, RefinementContext(landmark_labels, (0.06, 0.3))
 
@@ -72,28 +62,3 @@ def score_fold(
         for kind in models.statistics
     }
     return FoldScores(inputs, context, predictions.inputs.points @ models.landmarks.points.T)
-
-
-def _fit_prototypes(data: TrainingSet, scorer: Scorer) -> FloatArray:
-    """Return the mean of each label's examples and of the unlabeled images that `scorer` predicts it for."""
-    rows = np.flatnonzero(~data.annotated)
-    rows = rows[:: len(rows) // _MAX_PROTOTYPE_ROWS + 1]
-    sums = data.present.T @ data.vectors
-    if len(rows):
-        embeddings = None if data.embeddings is None else data.embeddings[rows]
-        inputs = ScorerInputs(data.vectors[rows], data.graph.landmarks, embeddings, data.name_priors)
-        sums = _PROTOTYPE_EXAMPLE_WEIGHT * sums + (scorer.predict(inputs).clip(0, 1) ** 2).T @ inputs.vectors
-    directions, sample = normalize_rows(sums).T, data.vectors[:: len(data.vectors) // _MAX_PROTOTYPE_ROWS + 1]
-    deviations = np.sqrt(np.square(sample @ directions).mean(axis=0))
-    prototypes: FloatArray = directions / (deviations + 0.01)
-    return prototypes
-
-
-def _compute_cooccurrence(targets: Targets) -> csr_array:
-    present = targets.present[targets.annotated]
-    pairs = csr_array(present.T @ present)
-    counts = pairs.diagonal()
-    fractions = csr_array(diags_array(1 / (counts + _COOCCURRENCE_PSEUDO_COUNT)) @ (pairs - diags_array(counts)))
-    fractions.data[fractions.data < _MIN_COOCCURRENCE] = 0
-    fractions.eliminate_zeros()
-    return fractions

@@ -18,7 +18,7 @@ from tagloom_training.methods.targets import get_cell_rows, replace_values
 
 _SUGGESTIONS_PER_IMAGE = 20
 _UNITS = 6
-_MAX_TRAINING_IMAGES = 1_600
+_MAX_TRAINING_IMAGES, _MAX_TRAINING_CELLS = 1_600, 800_000
 
 
 class RefinementFitter:
@@ -35,7 +35,7 @@ class RefinementFitter:
         seed = self._test.seed
         random = np.random.default_rng(seed)
         images = np.flatnonzero(np.diff(self._tags.indptr))
-        images = images[:: len(images) // _MAX_TRAINING_IMAGES + 1]
+        images = images[:: len(images) // min(_MAX_TRAINING_IMAGES, _MAX_TRAINING_CELLS // self._tags.shape[1]) + 1]
         if not len(images):
             return {}
         known = self._tags[images]

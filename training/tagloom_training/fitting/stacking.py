@@ -32,8 +32,7 @@ def list_stacker_inputs(
     """
     blend = ["kernel-ridge:soft_logit", "kernel-ridge:clipped", "kernel-ridge:lift"]
     blend += [f"{m}:{'logit' if SCORERS[m].is_bounded else 'soft_logit'}" for m in methods if m != "kernel-ridge"]
-    blend += ["kernel-ridge:cooccurrence", "kernel-ridge:image_max", "kernel-ridge:image_energy"]
-    blend += ["nearest_cosine", "prototype", "few_shot"]
+    blend += ["kernel-ridge:image_max", "few_shot"]
     if has_names:
         blend += ["name_reliability", "name_z_score", "name_margin", "name_lift", "name_cosine", "name_cosine_rare"]
     blend = [name for name in blend + _FREQUENCY_INPUTS if not name.startswith(tuple(excluded))]
@@ -90,9 +89,9 @@ def fit_network(
     ones, zeros = truth & observed, ~truth & observed
     positive_count = max(int(ones.sum()), 1)
     # Most zeros are easy. Importance sampling favours the hard ones, and the weights undo the bias.
-    difficulty = np.sqrt(sigmoid(inputs[0].astype(np.float32))) + 0.02
-    negative_rate = units * _NEGATIVES_PER_UNIT / max(float(difficulty[zeros].sum()), 1)
-    rates = np.where(truth, units * _POSITIVES_PER_UNIT / positive_count, difficulty * negative_rate)
+    rates = np.sqrt(sigmoid(inputs[0].astype(np.float32))) + 0.02
+    rates *= units * _NEGATIVES_PER_UNIT / max(float(rates.sum(where=zeros, dtype=float)), 1)
+    rates[truth] = units * _POSITIVES_PER_UNIT / positive_count
     rows, columns = np.nonzero(observed & (random.random(truth.shape, dtype=np.float32) < rates))
     samples, targets = inputs[:, rows, columns].astype(np.float32), truth[rows, columns]
     label_weights = (ones.sum(axis=0) + 3.0) ** -_RARE_LABEL_POWER

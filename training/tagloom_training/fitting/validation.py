@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from tagloom.arrays import FloatArray, IntArray, sigmoid
+from tagloom.arrays import FloatArray, IntArray, make_row_slices, sigmoid
 from tagloom.labels import Label
 from tagloom.model import HeldOutPredictions, Model
 from tagloom.model.ensemble.ensemble import Calibration, Ensemble, NoveltyDetector, compute_min_distances
@@ -83,26 +83,29 @@ def cross_validate(
     }
     fitted = dict(zip(calibration_tasks, run_tasks(list(calibration_tasks.values())), strict=True))
     probabilities = {m: np.hstack([fitted[m, kind][1] for kind, _, _ in test.list_kinds()]) for m in input_names}
-    del calibration_tasks
+    networks = {key: network for key, (network, _) in fitted.items()}
+    del calibration_tasks, fitted
     folds = [replace(fold, inputs={}) for fold in folds]
     refinement_fitter = RefinementFitter(test, folds, probabilities["blend"])
     refinements = refinement_fitter.fit_networks()
     plausibility = refinement_fitter.predict_plausibility(refinements)
 
     calibrations: dict[str, Calibration] = {}
-    for kind, targets, _ in test.list_kinds():
+    for kind, targets, columns in test.list_kinds():
         # Concepts are complete. Without an encoder, confident predictions are too often wrong to reveal omissions.
         can_estimate = kind == "tag" and data.embeddings is not None
-        completeness = estimate_completeness(fitted["blend", kind][1], targets) if can_estimate else 1.0
-        networks = {method: fitted[method, kind][0] for method in input_names}
-        calibrations[kind] = Calibration(networks, refinements.get(kind), completeness)
+        completeness = estimate_completeness(probabilities["blend"][:, columns], targets) if can_estimate else 1.0
+        kind_networks = {method: networks[method, kind] for method in input_names}
+        calibrations[kind] = Calibration(kind_networks, refinements.get(kind), completeness)
     novelty, inliers = _fit_novelty_detector(data, novelty_vectors, split)
     ensemble = Ensemble(base_models, calibrations, context, novelty, label_weights)
     served_inputs = inliers, np.vstack(name_parts), np.vstack(few_shot_parts)
-    plausibility, *adjusted = run_local_tasks(
-        [partial(ensemble.adjust_probabilities, x, *served_inputs) for x in (plausibility, *probabilities.values())]
-    )
-    probabilities = dict(zip(probabilities, adjusted, strict=True))
+
+    def adjust_in_place(scores: FloatArray) -> None:
+        for rows in make_row_slices(*scores.shape, cells=200_000):
+            scores[rows] = ensemble.adjust_probabilities(scores[rows], *(values[rows] for values in served_inputs))
+
+    run_local_tasks([partial(adjust_in_place, scores) for scores in (plausibility, *probabilities.values())])
 
     # Each half of the rows is judged by thresholds that were chosen on the other half.
     halves, thresholds = (split.groups % 2).astype(np.uint8), np.zeros((2, label_count), dtype=np.float32)

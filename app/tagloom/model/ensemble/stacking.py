@@ -62,7 +62,7 @@ class LabelStatistics:
     counts: FloatArray
     priors: FloatArray
     cooccurrence: csr_array
-    """labels x labels: the probability of the column's label, given the row's."""
+    """labels x labels: the probability of the column's label, given the row's. Empty from format 3."""
     name_prior: NamePrior | None
 
     @property
@@ -85,7 +85,8 @@ class BaseModels:
     landmarks: Landmarks
     scorers: Annotated[dict[str, Scorer], SCORERS]
     prototypes: FloatArray
-    """features x labels: each label's mean image, scaled so that a product is in standard deviations."""
+    """features x labels: each label's mean image, scaled so that a product is in standard deviations. Empty
+    from format 3."""
     statistics: dict[str, LabelStatistics]
     """By label kind, in column order."""
 
@@ -170,7 +171,8 @@ class _KindView:
 
 
 # These constants are part of the definitions below. Stored networks refer to an input by name, so a changed
-# definition needs a new name.
+# definition needs a new name. Only versions before format 3 use `prototype`, `nearest_cosine`, `cooccurrence` and
+# `image_energy`.
 _COSINE_SCALE, _COSINE_OFFSET = 10, 1.5
 """Put a name's cosine near unit scale, with 0 slightly under the zero-shot midpoint."""
 _LOG_FLOOR = 1e-3
