@@ -111,7 +111,7 @@ def test_an_existing_directory_gains_tokens_when_asked_and_then_explains_a_name(
 
     tagger = tagloom.load(directory)
     answer = tagger.annotate(
-        join_images(portraits["dog"][3], portraits["cat"][3]), labels=["Rex", "Minka"], explain=True
+        join_images(portraits["dog"][1], portraits["cat"][1]), labels=["Rex", "Minka"], explain=True
     )
     labels = {label.label: label for label in answer.tags}
     for tag, label in labels.items():

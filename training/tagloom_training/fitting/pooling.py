@@ -46,7 +46,10 @@ def add_example_directions(
     pooling: WordPooling, pooled_words: FloatArray, targets: Targets, name_weights: FloatArray
 ) -> WordPooling:
     """Move the direction of a label with a low name weight, such as `Rex`, to the words that its examples show."""
-    example_means = csr_array(targets.present.T) @ pooled_words / np.maximum(targets.counts, 1)[:, None]
-    examples = normalize_rows(np.maximum(example_means - pooled_words.mean(axis=0), 0) ** 2 @ pooling.directions)
+    weights = csr_array(targets.present.T.multiply(1 / np.maximum(targets.counts, 1)[:, None]))
+    means = weights @ np.sqrt(pooled_words)
+    # Less one deviation, a word that only one example shows counts for nothing.
+    shared = np.maximum(means - np.sqrt(np.maximum(weights @ pooled_words - means**2, 0)), 0)
+    examples = normalize_rows(normalize_rows(shared) ** 4 @ pooling.directions)
     directions = examples + name_weights[:, None] * (pooling.label_directions - examples)
     return WordPooling(pooling.directions, pooling.means, directions.astype(np.float32))
