@@ -32,6 +32,7 @@ def test_a_photo_is_annotated_added_corrected_and_deleted(portable_page, server,
     [id] = get_ids(server, id_contains=name.removesuffix(".jpg"))
 
     page.goto(f"{server.url}/#/library?id_contains={request.node.callspec.id}")
+    wait_for_text(page, ".selectable .image-id", f"uploads/{name}")
     page.click(".selectable .tile")
     page.click(format_button_selector("Accept snow"))
     page.fill("[aria-label='New label']", "winter")

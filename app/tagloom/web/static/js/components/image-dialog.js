@@ -18,7 +18,7 @@ import {
   useJson,
 } from "./controls.js";
 import { Explanation } from "./explanation.js";
-import { renderId, renderLabelLink, renderScores, renderThumbnail, renderTiles } from "./images.js";
+import { renderId, renderLabelLink, renderScores, renderThumbnail, renderTiles, selectBestLabels } from "./images.js";
 
 const SUGGESTION_COUNTS = { concepts: 3, tags: 6 };
 
@@ -132,12 +132,8 @@ function renderUserLabels({ id, tags, concepts, rejected, rejected_concepts: rej
 }
 
 function renderSuggestions(image, annotation, explanation) {
-  const selectSuggestions = (list) =>
-    annotation[list]
-      .filter(
-        ({ label }) => !getVerdict(image, { label, kind: "tag" }) && !getVerdict(image, { label, kind: "concept" }),
-      )
-      .slice(0, SUGGESTION_COUNTS[list]);
+  const isUndecided = ({ label }) => !["tag", "concept"].some((kind) => getVerdict(image, { label, kind }));
+  const selectSuggestions = (list) => selectBestLabels(annotation[list].filter(isUndecided), SUGGESTION_COUNTS[list]);
   const renderControls = ({ label, kind }) =>
     div(
       "row",

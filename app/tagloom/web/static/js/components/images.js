@@ -4,6 +4,7 @@ import { fetchThumbnail, isTransient } from "../core/api.js";
 import { div, h } from "../core/dom.js";
 import { buildUrl, deriveUrl, navigate } from "../core/router.js";
 import { formatCount, formatPercent } from "../core/text.js";
+import { removeChecksum } from "../core/uploads.js";
 
 const MAX_GROUP_TILES = 6;
 const RETRY_MILLISECONDS = 2000;
@@ -41,7 +42,7 @@ export function renderFrame(key, loadBlob, description, className = "", overlay 
 export const renderThumbnail = (id, ...options) => renderFrame(id, () => fetchThumbnail(id), ...options);
 
 /** An id that is too long loses its start, since its end tells files apart. */
-export const renderId = (id) => h("span", { class: "image-id muted", title: id }, h("bdi", {}, id));
+export const renderId = (id) => h("span", { class: "image-id muted", title: id }, h("bdi", {}, removeChecksum(id)));
 
 export const openImage = (id) => navigate(deriveUrl({ image: id }));
 
@@ -98,6 +99,9 @@ export const renderBar = (fraction) => h("meter", { value: fraction, "aria-hidde
 
 export const renderLabelLink = (label) =>
   h("a", { class: "clipped", href: buildUrl("library", { tag: label }), title: label }, label);
+
+/** The first `count` of a list of scored labels, and every later one that is accepted. */
+export const selectBestLabels = (labels, count) => labels.filter(({ accepted }, index) => accepted || index < count);
 
 /** An annotation's concepts and tags. `renderControls({ label, kind })` may add buttons to each row. */
 export function renderScores({ concepts, tags }, explanation, renderControls = () => null) {

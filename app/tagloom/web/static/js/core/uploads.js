@@ -30,6 +30,9 @@ async function computeId(file) {
   return `uploads/${file.name.replace(/(\.[^.]*)?$/, (suffix) => `~${checksum}${suffix}`)}`;
 }
 
+/** An id without the checksum that `computeId` adds. */
+export const removeChecksum = (id) => id.replace(/^(uploads\/.*)~[0-9a-z]{8,14}(?=(\.[^.]*)?$)/, "$1");
+
 /** Resolves to the image's id, or null if it was refused. */
 async function uploadFile(file) {
   const record = (getChanges) => {

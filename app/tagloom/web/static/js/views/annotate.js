@@ -12,7 +12,7 @@ import {
   renderQuery,
 } from "../components/controls.js";
 import { Explanation } from "../components/explanation.js";
-import { renderFrame, renderScores, renderTiles } from "../components/images.js";
+import { renderFrame, renderScores, renderTiles, selectBestLabels } from "../components/images.js";
 import { fetchPreview, postJson } from "../core/api.js";
 import { div, h, scheduleRender } from "../core/dom.js";
 import { useQuery } from "../core/queries.js";
@@ -89,7 +89,7 @@ function renderEntry(entry, model) {
   const isAdded = useIsAdded(entry);
   const { method, min_precision } = Object.fromEntries(getRoute().parameters);
   const usePost = (path, query) => useQuery([path, key, query], () => postJson(path, { query, form: { file } }));
-  const annotationQuery = usePost("annotate", { top_k: 8, method, min_precision, explain: true });
+  const annotationQuery = usePost("annotate", { top_k: 40, method, min_precision, explain: true });
   const explanation = new Explanation(annotationQuery.data, `file:${key}`);
   const methods = Object.fromEntries(
     model.methods.map((name) => [name, name === "blend" ? "Blend" : name.toUpperCase()]),
@@ -127,7 +127,7 @@ function renderEntry(entry, model) {
           model.methods.length > 1 && renderParameterSelect("Method", "method", methods),
         ),
         renderQuery(annotationQuery, ({ concepts, tags }) =>
-          renderScores({ concepts: concepts.slice(0, 3), tags }, explanation),
+          renderScores({ concepts: selectBestLabels(concepts, 3), tags: selectBestLabels(tags, 8) }, explanation),
         ),
         h("p", { class: "muted small" }, "Bold labels are accepted."),
       ),
