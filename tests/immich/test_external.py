@@ -171,3 +171,11 @@ def test_neither_route_teaches_or_rejects_the_labels_of_the_other(backend, serve
     assert read_labels(repository, server.url, album) == ({"mine"}, set())
     if steps.endswith(("refresh", "undo-immich")):
         assert [user.get_tags(id) for id in ids] == [{"mine"}] * 3
+
+
+def test_labels_in_a_renamed_sidecar_are_not_learned_through_immich(backend, server, user, album, repository):
+    assert run_command("write", album, "--model", repository.path, "--for", "immich") == 0
+    for suffix in (".jpg", ".jpg.xmp"):
+        (album / f"0{suffix}").rename(album / f"renamed{suffix}")
+    assert len(user.get_tags(backend.scan_library(album.parent)[album / "renamed.jpg"])) > 1
+    assert read_labels(repository, server.url) == ({"mine"}, set())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,10 +11,12 @@ from pydantic import AwareDatetime, BaseModel
 
 from tagloom.connectors.files.attribution import derive_keywords
 from tagloom.connectors.files.keywords import iter_written_labels
+from tagloom.connectors.files.provenance import ProvenanceIndex
 from tagloom.connectors.immich.client import ImmichAsset, ImmichClient, ImmichTag, parse_tag_value, parse_tag_values
 from tagloom.connectors.immich.tags import TagCatalog
 from tagloom.connectors.source import SourceImage
 from tagloom.connectors.target import TagState
+from tagloom.errors import TagloomError
 from tagloom.library import Library
 from tagloom.metadata.fields import KeywordSet
 
@@ -189,15 +192,26 @@ class ImmichRecords:
             labels_by_name[Path(path).name].append((Path(path), labels))
         return labels_by_name
 
+    @cached_property
+    def _file_records(self) -> ProvenanceIndex:
+        return ProvenanceIndex(self._library.provenance.read_records())
+
     def _find_sidecar_labels(self, asset: ImmichAsset) -> KeywordSet:
-        """Immich imports what `write` puts into the same file's sidecar, and keeps it when it is taken back there."""
-        return KeywordSet(
-            *(
-                labels | derive_keywords(labels)
-                for file, labels in self._sidecar_labels.get(asset.original_file_name, ())
-                if not file.is_file() or asset.byte_count in {None, file.stat().st_size}
-            )
-        )
+        """Immich imports what `write` puts into the same file's sidecar, and keeps it when it is taken back there.
+
+        A file that is visible here is recognized after a rename too. Any other is matched by its name and size.
+        """
+        groups = [
+            labels
+            for file, labels in self._sidecar_labels.get(asset.original_file_name, ())
+            if not file.is_file() or asset.byte_count in {None, file.stat().st_size}
+        ]
+        if asset.tags and asset.is_external and self._file_records:
+            with suppress(TagloomError):
+                path = Path(asset.original_path)
+                records = self._file_records.find_records(path, self._library.identify(path).identity)
+                groups += [record.labels | record.withdrawn for record in records.values()]
+        return KeywordSet(*groups, *map(derive_keywords, groups))
 
 
 def read_record_texts(library: Library) -> dict[str, str]:
