@@ -29,7 +29,9 @@ from hypothesis.stateful import (
 from tagloom.annotation.tagger import Tagger
 from tagloom.connectors.files.keywords import PhotoKeywords
 from tagloom.connectors.files.provenance import ProvenanceIndex
+from tagloom.connectors.immich.records import remove_immich_labels
 from tagloom.connectors.registry import open_targets
+from tagloom.connectors.source import SourceImage
 from tagloom.connectors.target import TargetOptions
 from tagloom.images import compute_photo_identity, find_photos
 from tagloom.repository import ModelRepository
@@ -528,8 +530,12 @@ class PhotoCollection(RuleBasedStateMachine):
         )
 
     def read_learned(self, copy):
+        """Return what an import would learn now, without storing anything."""
         index = ProvenanceIndex(self.repository.library.provenance.read_records())
-        return {keyword[-1] for keyword in PhotoKeywords.read(*find_photos(copy.path), index).get_user_keywords()}
+        labels = PhotoKeywords.read(*find_photos(copy.path), index).get_user_keywords().to_labels()
+        image = SourceImage("", "", None, copy.path, labels=labels, byte_count=copy.path.stat().st_size)
+        remove_immich_labels([image], self.repository.library)
+        return {label.leaf for label in image.labels}
 
     def add_photo(self, color, path):
         path.write_bytes(make_jpeg(color, next(self.numbers)))
