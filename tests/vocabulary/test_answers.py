@@ -91,3 +91,17 @@ def test_an_interrupted_import_changes_no_term_and_resumes(tagger, monkeypatch):
         import_vocabulary(tagger.repository, TABLE.encode(), progress=interrupt)
     assert not tagger.repository.library.get_terms()
     assert import_vocabulary(tagger.repository, TABLE.encode()).total == 4
+
+
+def test_training_starts_from_a_terms_meaning_and_not_from_its_name(tagger):
+    import_vocabulary(tagger.repository, TABLE.encode())
+    [_, described, _] = tagger.get_vocabulary().terms
+    [(_, vector)] = texts.read_term_texts(tagger.repository.library, ENCODERS["toy"], [described.label]).values()
+    tagger.repository.library.add_feedback("0.png", [], ["gray"])
+    train(None, tagger.repository.path, force=True)
+
+    trained = Tagger(tagger.repository)
+    column = trained.model.get_column("tag", "gray")
+    assert trained.model.weights.names.texts[column] == pytest.approx(vector, abs=1e-2)
+    label = annotate(trained, "yellow")["gray"]
+    assert (label.accepted, label.origin, label.id) == (True, "library", "2")
