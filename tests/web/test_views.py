@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
@@ -213,6 +214,14 @@ def test_keeping_a_duplicate_carries_the_labels_over(page, server):
     page.get_by_role("link", name="Activity").click()
     entry = page.locator(".history > li").first
     expect(entry.get_by_role("button")).to_have_attribute("title", "copies/large")  # Its picture, and no Undo.
+
+
+def test_a_label_whose_name_is_special_in_a_url_has_a_page(page, server):
+    names = "suggestions", "..", "a/b?c#d"
+    add_image(server, "special", draw_photo(["sea"]), names)
+    for name in names:
+        page.goto(f"{server.url}/#/label?name={quote(name, safe='')}")
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"{name} tag")
 
 
 def test_html_in_an_id_or_a_tag_is_shown_as_text(page, server):

@@ -74,6 +74,9 @@ async function promptForKey(wasRejected) {
 /** Join a route and an id or label, which may contain any character. */
 export const joinPath = (route, name) => `${route}/${encodeURIComponent(name)}`;
 
+/** The path of a label. The service ignores a trailing space, which tells these names from other paths. */
+export const getLabelPath = (name) => joinPath("labels", [".", "..", "suggestions"].includes(name) ? `${name} ` : name);
+
 export const sendJson = async (method, path, options) => (await sendRequest(method, path, options)).json();
 export const getJson = (path, query) => sendJson("GET", path, { query });
 export const postJson = (path, options) => sendJson("POST", path, options);

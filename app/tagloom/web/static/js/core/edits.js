@@ -1,6 +1,6 @@
 // Every change to the library. Changes run one at a time in the order requested, refresh the views, and offer undo.
 
-import { deleteResource, joinPath, postJson, sendJson } from "./api.js";
+import { deleteResource, getLabelPath, joinPath, postJson, sendJson } from "./api.js";
 import { scheduleRender } from "./dom.js";
 import { confirmAction, showToast } from "./overlays.js";
 import { invalidateQueries, waitForQueries } from "./queries.js";
@@ -78,10 +78,9 @@ export const renameLabel = ({ from, to, kind }) =>
 
 /** Change the fields `json` of a label. */
 export const updateLabel = ({ name, kind }, json) =>
-  runEdit(() => sendJson("PATCH", joinPath("labels", name), { query: { kind }, json }));
+  runEdit(() => sendJson("PATCH", getLabelPath(name), { query: { kind }, json }));
 
-export const deleteLabel = (name, kind) =>
-  runEdit(() => sendJson("DELETE", joinPath("labels", name), { query: { kind } }));
+export const deleteLabel = (name, kind) => runEdit(() => sendJson("DELETE", getLabelPath(name), { query: { kind } }));
 
 /** Ask for confirmation, then delete. Resolves to whether the image was deleted. */
 export async function deleteImage(id) {

@@ -2,7 +2,7 @@
 // resolve a reference on every render, so an edit from any view, tab or program reaches every list that holds one.
 // In each result, `data` is undefined until it has loaded, and null if the referent no longer exists.
 
-import { getJson, joinPath } from "./api.js";
+import { getJson, getLabelPath } from "./api.js";
 import { useQuery } from "./queries.js";
 import { foldText } from "./text.js";
 
@@ -30,7 +30,7 @@ export async function fetchImage(id) {
 
 /** Resolve to the summary of the label that `label` names now, or null. Without `kind`, the service chooses one. */
 export const fetchLabel = ({ label, kind }) =>
-  getJson(joinPath("labels", label), { kind }).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+  getJson(getLabelPath(label), { kind }).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 
 export const useImage = (id) => useQuery(["image", id], () => fetchImage(id));
 
