@@ -26,7 +26,8 @@ from tests.web.actions import (
 )
 
 SEEDS = os.environ.get("WEB_SEEDS", "1").split()
-STEP_COUNT = 48
+STEPS_PER_VISIT = 3
+STEP_COUNT = 42
 PREFIX = "random/"
 TAGS = "sea", "grass", "sand", "snow", "tree", "house", "balloon"
 VIEW_URLS = {
@@ -193,14 +194,14 @@ class RandomUser:
             self.page.click(f"input[aria-label='Select {tile['id']}']")
         retry_assertions(self.check_screen)
 
-    def edit_in_library(self):
+    def edit_in_library(self, actions=("Add", "Add", "Reject", "Remove")):
         self.toggle_tiles()
         if checked_ids := self.get_checked_ids():
             self.page.fill("[aria-label='Label for the selection']", self.random.choice([*TAGS, "night", "picked"]))
-            action = self.random.choice(["Add", "Add", "Reject", "Remove"])
-            self.press_button(format_button_selector(action), checked_ids)
+            self.press_button(format_button_selector(self.random.choice(actions)), checked_ids)
 
-    edit_in_untagged = edit_in_library
+    def edit_in_untagged(self):
+        self.edit_in_library(["Add"])
 
     def edit_in_review(self):
         for question in self.screen["questions"]:
@@ -245,7 +246,9 @@ class RandomUser:
     # Steps of the other program. They prefer what is on screen.
 
     def get_shown_items(self):
-        return self.screen["questions"] + self.screen["findings"] + self.screen["tiles"]
+        tiles = [tile for tile in self.screen["tiles"] if tile["checked"]] or self.screen["tiles"]
+        findings = [card for card in self.screen["findings"] if card["answer"]] or self.screen["findings"]
+        return self.screen["questions"] + findings + tiles
 
     def choose_shown_item(self):
         item = self.random.choice(self.get_shown_items() or [*self.read_images().values()])
@@ -272,7 +275,7 @@ class RandomUser:
 
     def run_steps(self):
         weights = {
-            self.edit_in_view: 8,
+            self.edit_in_view: 4,
             self.undo_from_toast: 2,
             self.reload_page: 1,
             self.give_feedback: 1,
@@ -283,14 +286,16 @@ class RandomUser:
         }
         views = []
         for index in range(STEP_COUNT):
-            if index % 4 == 0:  # Every view is visited before any is visited again.
+            if index % STEPS_PER_VISIT == 0:  # Every view is visited before any is visited again.
                 views = views or self.random.sample(list(VIEW_URLS), len(VIEW_URLS))
                 self.open_view(views.pop())
                 retry_assertions(self.check_screen)
-            if index == STEP_COUNT // 2 + 2:
+            if index == STEP_COUNT // 2 + 1:
                 retrain_model(self.server)
                 retry_assertions(self.check_screen)
             [step] = self.random.choices(list(weights), list(weights.values()))
+            if index % STEPS_PER_VISIT == 0:  # Gives the view a state for the later steps to invalidate.
+                step = self.edit_in_view
             print(index, self.view, step.__name__)
             step()
             wait_until_idle(self.page)
