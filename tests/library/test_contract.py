@@ -102,7 +102,7 @@ def test_feedback_follows_the_identity_and_names_only_its_labels(library):
     verdicts = {label.key[1]: is_accepted for label, is_accepted in library.get_feedback(original.identity).items()}
     assert verdicts == {"sea": True, "sky": False, "boat": False}
     assert upload_image(library, "again", 1, "boat").tags == ["sea"]
-    assert upload_image(library, "again", 2, "boat").tags == ["boat"]
+    assert upload_image(library, "other picture", 2, "boat").tags == ["boat"]
 
 
 def test_other_rendering_keeps_feedback_but_not_features(library):

@@ -99,10 +99,10 @@ class StandInImmich:
             ("GET users/me", "user.read", lambda: {"id": self.user_id}),
             ("POST search/metadata", "asset.read", lambda: self._search_assets(body)),
             ("POST assets", "asset.upload", lambda: self._upload_asset(request)),
-            ("PUT assets", "asset.update", lambda: [self._update_asset(self.assets[id], body) for id in body["ids"]]),
+            ("PUT assets", "asset.update", lambda: self._update_assets(body["ids"], body)),
             ("DELETE assets", "asset.delete", lambda: self._delete_assets(body)),
             (f"GET assets/{_UUID}", "asset.read", lambda id: self._format_asset(self._get_asset(id), with_tags=True)),
-            (f"PUT assets/{_UUID}", "asset.update", lambda id: self._update_asset(self.assets[id], body)),
+            (f"PUT assets/{_UUID}", "asset.update", lambda id: self._update_assets([id], body)),
             (rf"GET assets/{_UUID}/thumbnail\?size=preview", "asset.view", self._get_preview),
             ("GET tags", "tag.read", lambda: list(map(self._format_tag, self.tags))),
             ("PUT tags", "tag.create", lambda: list(map(self._create_tag, dict.fromkeys(body["tags"])))),
@@ -247,12 +247,12 @@ class StandInImmich:
         for id in body["ids"]:
             self.assets[id].is_trashed, self.assets[id].updated_at = True, datetime.now(UTC)
 
-    def _update_asset(self, asset: _Asset, body: dict[str, Any]) -> None:
-        if "dateTimeOriginal" in body:
-            asset.taken_at = body["dateTimeOriginal"]
-        asset.duplicate_id = body.get("duplicateId", asset.duplicate_id)
-        asset.exif |= body
-        asset.updated_at = datetime.now(UTC)
+    def _update_assets(self, ids: list[str], body: dict[str, Any]) -> None:
+        for asset in map(self._get_asset, ids):
+            asset.taken_at = body.get("dateTimeOriginal", asset.taken_at)
+            asset.duplicate_id = body.get("duplicateId", asset.duplicate_id)
+            asset.exif |= body
+            asset.updated_at = datetime.now(UTC)
 
     def _get_preview(self, id: str) -> bytes:
         if not self.assets[id].has_preview:

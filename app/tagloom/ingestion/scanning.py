@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import batched
 from pathlib import Path
@@ -128,10 +128,9 @@ class SourceScan:
         assert image.fingerprint
         id, (width, height) = self.options.prefix + image.name, image.size or (None, None)
         labels, rejected = self.select_labels(image.labels), self.select_labels(image.rejected)
-        return ImageRecord(
-            *(id, image.fingerprint, labels, rejected, image.capture, width, height, image.byte_count),
-            *(self.number, image.path, image.stamp, self._source_stamps.get(id)),
-        )
+        record = ImageRecord(id, image.fingerprint, labels, rejected, image.capture, width, height, image.byte_count)
+        source_stamp = self._source_stamps.get(id)
+        return replace(record, source=self.number, path=image.path, stamp=image.stamp, source_stamp=source_stamp)
 
     def load_images(self, images: Sequence[SourceImage], scratch_directory: Path) -> list[LoadResult]:
         """Complete and identify `images`, and return the file or the error of each."""
