@@ -6,16 +6,16 @@ from typing import ClassVar
 import pytest
 
 from tagloom.arrays import FloatArray, normalize_rows
+from tagloom.model import export_version, load_model
 from tagloom.model.scorers import SCORERS
 from tagloom_training.estimators import MethodClassifier
 from tagloom_training.methods import METHOD_SPECS, SETTINGS_TYPES, MethodSpec, register_method
 from tests.methods.problems import compute_map, make_clusters
-from tests.support.collections import generate_collection
+from tests.support.collections import fit_collection, generate_collection
 
 
 @dataclass(frozen=True)
 class CentroidScorer:
-    stored_names: ClassVar = {"centroids": "centroids"}
     is_bounded: ClassVar = False
 
     centroids: FloatArray
@@ -23,11 +23,12 @@ class CentroidScorer:
     def predict(self, inputs):
         return inputs.vectors @ self.centroids.T
 
+    def export(self, merger):
+        return CentroidScorer(merger.remove_photos(self.centroids.T).T)
+
 
 @dataclass(frozen=True)
 class CentroidSettings:
-    stored_names: ClassVar = {"scale": "scale"}
-
     scale: float = 1.0
 
 
@@ -50,14 +51,16 @@ def registered_method():
         del registry["centroid"]
 
 
-def test_a_registered_method_is_tuned_blended_stored_and_served(fit):
+def test_a_registered_method_is_tuned_blended_stored_exported_and_served(tmp_path):
     collection = generate_collection(200, 12)
-    model = fit(collection)
+    model = fit_collection(collection, tmp_path / "version")
     assert "centroid" in model.methods
     assert "methods.centroid.scale" in model.manifest.hyperparameters
     assert "centroid:soft_logit" in model.weights.ensemble.calibrations["tag"].networks["blend"].input_names
     truth = collection.present.toarray()
     assert compute_map(model.predict_scores(collection.features, "centroid"), truth) > truth.mean() + 0.1
+    export_version(tmp_path / "version", tmp_path / "export")
+    assert "centroid" in load_model(tmp_path / "export").methods
 
 
 def test_a_registered_method_works_as_an_estimator():

@@ -1,7 +1,7 @@
 """The arguments and options that several subcommands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -14,9 +14,10 @@ ModelOption = Annotated[
         "--model", metavar="DIR", help="A model directory. Default: TAGLOOM_MODEL, else one in your data directory."
     ),
 ]
-# Spelled out, because importing `tagloom.model.Method` would load NumPy for `--help`.
+# Any text, which `validate_options` checks: importing `tagloom.model.Method` would load NumPy for `--help`.
 MethodOption = Annotated[
-    Literal["blend", "s-c2mr", "u-c2mr", "mpmf", "kernel-ridge"], typer.Option("--method", help="The scoring method.")
+    str,
+    typer.Option("--method", metavar="NAME", help="The scoring method: blend, or one of the methods in it."),
 ]
 TopKOption = Annotated[int, typer.Option("--top-k", metavar="K", min=1, help="The maximum number of results.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON lines on standard output.")]

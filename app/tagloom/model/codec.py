@@ -1,10 +1,12 @@
 """Converts nested dataclasses to and from one flat mapping of stored keys, such as `ensemble.scorers.mpmf.words`.
 
-Each stored class declares `stored_names`, an explicit table from stored name to attribute, so renaming an attribute
-never changes the format. `None` is stored too: a missing key is always an error, and so is an unknown one.
+A field is stored under its own name, unless the class's `stored_names` maps another name to it. So renaming a field
+needs an entry there, or the frozen samples fail. `None` is stored too: a missing key is always an error, and so is an
+unknown one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import fields, is_dataclass
 from functools import cache
 from types import NoneType
 from typing import Annotated, Any, cast, get_args, get_origin, get_type_hints
@@ -23,19 +25,18 @@ class StoredKeyError(ValueError):
     """A stored key is missing or unknown."""
 
 
-def rename_keys(record: Mapping[str, Any], table: Mapping[str, str], description: str) -> dict[str, Any]:
-    """Rename the keys of `record` through `table`. Raises StoredKeyError unless both have the same keys."""
-    for problem, keys in ("missing", table.keys() - record.keys()), ("unknown", record.keys() - table.keys()):
-        if keys:
-            raise StoredKeyError(f"{problem} key {min(keys)!r} in {description}")
-    return {table[key]: value for key, value in record.items()}
+def check_keys(keys: Collection[str], expected_keys: Collection[str], description: str) -> None:
+    """Raise StoredKeyError unless both have the same keys."""
+    for problem, difference in ("missing", {*expected_keys} - {*keys}), ("unknown", {*keys} - {*expected_keys}):
+        if difference:
+            raise StoredKeyError(f"{problem} key {min(difference)!r} in {description}")
 
 
 def encode(value: Any, key: str = "") -> StoredValues:
     """Flatten `value` into arrays and JSON values. A dict is stored as the list of its keys, then its items."""
     own: StoredValues = {}
-    if hasattr(value, "stored_names"):
-        children = {name: getattr(value, attribute) for name, attribute in value.stored_names.items()}
+    if is_dataclass(value):
+        children = {name: getattr(value, attribute) for name, attribute in _get_stored_names(type(value)).items()}
     elif isinstance(value, csr_array):
         children = {name: np.asarray(getattr(value, name)) for name in _SPARSE_PARTS}
     elif isinstance(value, dict):
@@ -65,8 +66,8 @@ def _decode(hint: Any, values: StoredValues, key: str) -> Any:
     hint, registry = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
     if NoneType in get_args(hint):
         return values.pop(key) if values.get(key, ...) is None else _decode(get_args(hint)[0], values, key)
-    if isinstance(hint, type) and (table := getattr(hint, "stored_names", None)):
-        hints = _get_hints(hint)
+    if isinstance(hint, type) and is_dataclass(hint):
+        table, hints = _get_stored_names(hint), _get_hints(hint)
         return hint(**{field: _decode(hints[field], values, _join_key(key, name)) for name, field in table.items()})
     if hint is csr_array:
         *parts, shape = (_decode(np.ndarray, values, _join_key(key, name)) for name in _SPARSE_PARTS)
@@ -80,6 +81,12 @@ def _decode(hint: Any, values: StoredValues, key: str) -> Any:
             raise StoredKeyError(f"unknown key {_join_key(key, min(unknown))!r}")
         return {name: _decode(types[name], values, _join_key(key, name)) for name in value}
     return value if isinstance(value, np.ndarray) else _get_adapter(hint).validate_python(value)
+
+
+def _get_stored_names(stored_class: Any) -> dict[str, str]:
+    """Return stored name -> field."""
+    names = {field: name for name, field in getattr(stored_class, "stored_names", {}).items()}
+    return {names.get(field.name, field.name): field.name for field in fields(stored_class)}
 
 
 @cache

@@ -32,13 +32,7 @@ def compute_distances(positions: FloatArray, others: FloatArray) -> FloatArray:
 class EventIndex:
     """The library's events: first those with capture times, in time order, then the directories of undated images."""
 
-    stored_names: ClassVar = {
-        "starts": "start_times",
-        "ends": "end_times",
-        "lower_corners": "lower_corners",
-        "upper_corners": "upper_corners",
-        "directories": "directories",
-    }
+    stored_names: ClassVar = {"starts": "start_times", "ends": "end_times"}
 
     start_times: FloatArray
     """Seconds since 1970. The spans include a margin, and do not overlap."""
@@ -68,17 +62,7 @@ class EventIndex:
 class EventContext:
     """Adjusts visual scores by event. Event-bound labels apply in their events, or near their coordinates, only."""
 
-    stored_names: ClassVar = {
-        "index": "index",
-        "offsets": "logit_offsets",
-        "bound_columns": "bound_columns",
-        "event_probabilities": "event_probabilities",
-        "sites": "sites",
-        "site_radii": "site_radii",
-        "site_probabilities": "site_probabilities",
-        "outside_factor": "outside_factor",
-        "unknown_factor": "unknown_factor",
-    }
+    stored_names: ClassVar = {"offsets": "logit_offsets"}
 
     index: EventIndex
     logit_offsets: csr_array

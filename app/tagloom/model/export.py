@@ -6,7 +6,6 @@ groups of similar photos, and the weights that depend on it are converted to kee
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,10 +13,10 @@ from scipy.sparse import csr_array
 from tagloom.arrays import FloatArray, normalize_rows
 from tagloom.errors import UsageError
 from tagloom.model.ensemble.ensemble import Ensemble, NoveltyDetector, compute_min_distances
+from tagloom.model.ensemble.stacking import BaseModels
 from tagloom.model.events import EventContext, EventIndex
 from tagloom.model.few_shot import FewShotClassifier
-from tagloom.model.scorers import KernelRidgeScorer, LatentScorer, LinearScorer, MpmfScorer
-from tagloom.model.scorers.kernel_ridge import compute_gaussian_kernel
+from tagloom.model.scorers import KernelRidgeScorer
 from tagloom.model.serialization import ModelWeights, read_version, write_version
 
 MIN_GROUP_SIZE = 3
@@ -87,60 +86,38 @@ def _merge_rows(points: FloatArray) -> tuple[csr_array, FloatArray]:
     return groups, normalize_rows(groups @ points)
 
 
-def _merge_ensemble(ensemble: Ensemble) -> Ensemble:
-    models, landmarks = ensemble.base_models, ensemble.base_models.landmarks
-    groups, points = _merge_rows(landmarks.points)
-    kernel_scorer = models.scorers["kernel-ridge"]
-    assert isinstance(kernel_scorer, KernelRidgeScorer)
+class _PhotoMerger:
+    """The `PhotoMerger` of one version's base models."""
 
-    def remove_photos(weights: FloatArray) -> FloatArray:
-        if not kernel_scorer.uses_metric:
-            return _remove_photo_columns(weights, kernel_scorer.anchors)
+    def __init__(self, models: BaseModels) -> None:
+        self.landmark_groups, self.landmark_points = _merge_rows(models.landmarks.points)
+        kernel_scorer = models.scorers["kernel-ridge"]
+        assert isinstance(kernel_scorer, KernelRidgeScorer)
+        self._landmarks, self._photos = models.landmarks, None if kernel_scorer.uses_metric else kernel_scorer.anchors
+
+    def merge_photos(self, vectors: FloatArray) -> FloatArray:
+        return _merge_rows(vectors)[1]
+
+    def remove_photos(self, weights: FloatArray, photos: FloatArray | None = None) -> FloatArray:
+        if (photos := self._photos if photos is None else photos) is not None:
+            return np.asarray(weights * (np.abs(photos @ normalize_rows(weights.T).T).max(axis=0) <= MAX_PHOTO_COSINE))
         # Without an encoder, the photos are stored only in the landmarks' metric.
-        cosines = np.abs(landmarks.points @ landmarks.project(weights.T).T).max(axis=0)
+        cosines = np.abs(self._landmarks.points @ self._landmarks.project(weights.T).T).max(axis=0)
         return np.asarray(weights * (cosines <= MAX_UNCENTERED_PHOTO_COSINE))
 
-    scorers: dict[str, Any] = dict(models.scorers)
-    for name, scorer in scorers.items():
-        if isinstance(scorer, KernelRidgeScorer):
-            scorers[name] = _merge_anchors(scorer)
-        elif isinstance(scorer, LinearScorer):
-            scorers[name] = replace(scorer, coefficients=remove_photos(scorer.coefficients))
-        elif isinstance(scorer, LatentScorer):
-            scorers[name] = replace(scorer, latent=groups @ scorer.latent)
-        elif isinstance(scorer, MpmfScorer):
-            image_factors, link_factors = groups @ scorer.image_factors, groups @ scorer.link_factors
-            scorers[name] = replace(scorer, image_factors=image_factors, link_factors=link_factors)
-    neighbor_count = max(1, landmarks.neighbor_count // MIN_GROUP_SIZE)
+
+def _merge_ensemble(ensemble: Ensemble) -> Ensemble:
+    models, merger = ensemble.base_models, _PhotoMerger(ensemble.base_models)
+    neighbor_count = max(1, models.landmarks.neighbor_count // MIN_GROUP_SIZE)
     base_models = replace(
         models,
-        landmarks=replace(landmarks, points=points, neighbor_count=neighbor_count),
-        scorers=scorers,
-        prototypes=remove_photos(models.prototypes),
+        landmarks=replace(models.landmarks, points=merger.landmark_points, neighbor_count=neighbor_count),
+        scorers={name: scorer.export(merger) for name, scorer in models.scorers.items()},
+        prototypes=merger.remove_photos(models.prototypes),
     )
-    context = replace(ensemble.context, landmark_labels=csr_array(groups @ ensemble.context.landmark_labels))
+    landmark_labels = csr_array(merger.landmark_groups @ ensemble.context.landmark_labels)
+    context = replace(ensemble.context, landmark_labels=landmark_labels)
     return replace(ensemble, base_models=base_models, context=context, novelty=_merge_references(ensemble.novelty))
-
-
-def _merge_anchors(scorer: KernelRidgeScorer) -> KernelRidgeScorer:
-    """Keep the constant and linear terms of the kernel exactly, and project the rest onto the merged anchors."""
-    anchors, sharpness = _merge_rows(scorer.anchors)[1], scorer.sharpness
-    constant, slope = np.float32(np.exp(-sharpness)), np.float32(sharpness * np.exp(-sharpness))
-
-    def compute_remainder(others: FloatArray) -> FloatArray:
-        return compute_gaussian_kernel(anchors, others, sharpness) - constant - slope * (anchors @ others.T)
-
-    system = compute_remainder(anchors).astype(np.float64) + 1e-4 * np.eye(len(anchors))
-    dual = np.linalg.solve(system, compute_remainder(scorer.anchors) @ scorer.dual).astype(np.float32)
-    linear: FloatArray = slope * (scorer.anchors.T @ scorer.dual - anchors.T @ dual)
-    intercepts = scorer.intercepts + constant * (scorer.dual.sum(axis=0) - dual.sum(axis=0))
-    linear = _remove_photo_columns(linear if scorer.linear is None else linear + scorer.linear, scorer.anchors)
-    return replace(scorer, anchors=anchors, dual=dual, linear=linear, intercepts=intercepts)
-
-
-def _remove_photo_columns(weights: FloatArray, photos: FloatArray) -> FloatArray:
-    """Zero each column of `weights` (features x labels) that is nearly a multiple of one row of `photos`."""
-    return np.asarray(weights * (np.abs(photos @ normalize_rows(weights.T).T).max(axis=0) <= MAX_PHOTO_COSINE))
 
 
 def _merge_references(novelty: NoveltyDetector) -> NoveltyDetector:

@@ -10,13 +10,7 @@ from tagloom.arrays import FloatArray, logit, make_row_slices, sigmoid
 class FewShotClassifier:
     """`sigmoid(name_slope * logit(name probability) + F w + b)`. It needs no image that is known to lack the label."""
 
-    stored_names: ClassVar = {
-        "coefficients": "coefficients",
-        "intercepts": "intercepts",
-        "name_slopes": "name_slopes",
-        "example_cosines": "example_cosines",
-        "name_weights": "noisy_or_weights",
-    }
+    stored_names: ClassVar = {"name_weights": "noisy_or_weights"}
 
     coefficients: FloatArray
     """features x labels."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,17 +12,6 @@ from tagloom.arrays import BoolArray, FloatArray, IntArray
 @dataclass(frozen=True)
 class HeldOutPredictions:
     """Rows are a sample of the labeled images, and columns the model's first labels. It identifies private photos."""
-
-    stored_names: ClassVar = {
-        "digests": "digests",
-        "probabilities": "probabilities",
-        "present": "present",
-        "listed": "listed",
-        "plausibility": "plausibility",
-        "latent": "latent",
-        "halves": "halves",
-        "thresholds": "thresholds",
-    }
 
     digests: np.ndarray
     """images x bytes: each hash as text, padded with zeros."""

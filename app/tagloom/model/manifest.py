@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, computed_field
 
@@ -22,22 +22,6 @@ class LabelCard(BaseModel):
     """One label. Its measured quality is the blend's on held-out images, and null where none could measure it."""
 
     model_config = ConfigDict(frozen=True)
-    stored_names: ClassVar = {
-        "kind": "kind",
-        "name": "name",
-        "path": "path",
-        "count": "count",
-        "threshold": "threshold",
-        "precision": "precision",
-        "recall": "recall",
-        "average_precision": "average_precision",
-        "related": "related",
-        "excludes": "excludes",
-        "learned": "learned",
-        "expected_precision": "expected_precision",
-        "precision_interval": "precision_interval",
-        "event_bound": "event_bound",
-    }
 
     kind: LabelKind
     name: str
@@ -94,8 +78,6 @@ def compute_precision_interval(precision: float, prediction_count: float) -> tup
 class ValidationMetrics(BaseModel):
     """One method's held-out quality on one kind of label."""
 
-    stored_names: ClassVar = {"images": "images", "f1": "f1", "mean_average_precision": "mean_average_precision"}
-
     images: int
     f1: float
     mean_average_precision: float
@@ -103,19 +85,6 @@ class ValidationMetrics(BaseModel):
 
 class Manifest(BaseModel):
     """What a version is, how it was made, and how well it did."""
-
-    stored_names: ClassVar = {
-        "format_version": "format_version",
-        "version": "version",
-        "created": "created",
-        "blocks": "blocks",
-        "extractors": "extractors",
-        "reference": "reference",
-        "images": "images",
-        "hyperparameters": "hyperparameters",
-        "held_out": "held_out",
-        "starter_fallback_kinds": "starter_fallback_kinds",
-    }
 
     format_version: int = Field(default=FORMAT_VERSION, description="The format that the version was written in.")
     version: str

@@ -24,13 +24,7 @@ class NameClassifier:
     It holds a copy of the starter vocabulary, so the version's scores do not change when a release changes that.
     """
 
-    stored_names: ClassVar = {
-        "vocabulary": "vocabulary_tensors",
-        "names": "names",
-        "texts": "texts",
-        "starter_columns": "starter_columns",
-        "starter_threshold": "starter_threshold",
-    }
+    stored_names: ClassVar = {"vocabulary": "vocabulary_tensors"}
 
     vocabulary_tensors: dict[str, np.ndarray]
     names: tuple[str, ...]
@@ -78,8 +72,6 @@ class NameClassifier:
 class ZeroShotClassifier:
     """The name classifier of format 1: `sigmoid(slope * (cosine - midpoint))` for each label's text vector."""
 
-    stored_names: ClassVar = {"texts": "texts", "slope": "slope", "midpoints": "midpoints"}
-
     texts: FloatArray
     """labels x embedding size."""
     slope: float
@@ -95,15 +87,7 @@ class ZeroShotClassifier:
 class NamePrior:
     """The text vectors of one kind of label, standardised over the collection."""
 
-    stored_names: ClassVar = {
-        "texts": "texts",
-        "directions": "directions",
-        "offsets": "offsets",
-        "scales": "scales",
-        "trust": "reliability",
-        "sharpness": "sharpness",
-        "rival_weight": "rival_weight",
-    }
+    stored_names: ClassVar = {"trust": "reliability"}
 
     texts: FloatArray
     """labels x the size of `EnsembleFeatures.embeddings`. Their cosines mean the same in every collection."""

@@ -1,7 +1,6 @@
 """Pooled words: an image's tokens as one vector of fixed size, which every method can read."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from tagloom.encoders import EncoderSpec
 @dataclass(frozen=True)
 class WordPooling:
     """The words are the names of the library's most frequent labels, and the starter's everyday things."""
-
-    stored_names: ClassVar = {"directions": "directions", "means": "means", "label_directions": "label_directions"}
 
     directions: FloatArray
     """words x token size."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -20,12 +20,12 @@ from safetensors.numpy import load_file, save_file
 from tagloom.atomic_io import compute_checksum
 from tagloom.errors import ModelError, StorageError
 from tagloom.model import migration
-from tagloom.model.codec import StoredValues, decode, encode, rename_keys
+from tagloom.model.codec import StoredValues, check_keys, decode, encode
 from tagloom.model.ensemble.ensemble import Ensemble
 from tagloom.model.events import EventContext
 from tagloom.model.few_shot import FewShotClassifier
 from tagloom.model.held_out import HeldOutPredictions
-from tagloom.model.manifest import FORMAT_VERSION, LabelCard, Manifest, ValidationMetrics
+from tagloom.model.manifest import FORMAT_VERSION, LabelCard, Manifest
 from tagloom.model.names import NameClassifier, ZeroShotClassifier
 from tagloom.model.pooling import WordPooling
 from tagloom.model.space import FeatureSpace
@@ -34,22 +34,12 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.safetensors"
 HELD_OUT_FILE = "heldout.safetensors"
 
-_DOCUMENT_KEYS = {key: key for key in ("format_version", "card", "labels", "parameters", "checksums")}
+_DOCUMENT_KEYS = ("format_version", "card", "labels", "parameters", "checksums")
 
 
 @dataclass(frozen=True)
 class ModelWeights:
     """Every array of a version. Its labels are the ensemble's, then the other library labels, then the starter's."""
-
-    stored_names: ClassVar = {
-        "space": "space",
-        "names": "names",
-        "few_shot": "few_shot",
-        "ensemble": "ensemble",
-        "events": "events",
-        "zero_shot": "zero_shot",
-        "pooling": "pooling",
-    }
 
     space: FeatureSpace | None = None
     names: NameClassifier | None = None
@@ -79,14 +69,10 @@ def write_version(
         except SafetensorError as error:
             raise StorageError(f"Cannot write {directory / name}: {error}") from error
         checksums[name] = compute_checksum(directory / name)
-    metrics = {
-        kind: {method: _dump_record(record) for method, record in by_method.items()}
-        for kind, by_method in manifest.held_out.items()
-    }
     document = {
         "format_version": FORMAT_VERSION,
-        "card": _dump_record(manifest) | {"held_out": metrics},
-        "labels": [_dump_record(card) for card in cards],
+        "card": manifest,
+        "labels": [card.model_dump(exclude_computed_fields=True) for card in cards],
         "parameters": parameters,
         "checksums": checksums,
     }
@@ -97,11 +83,7 @@ def read_version(directory: Path) -> tuple[Manifest, list[LabelCard], ModelWeigh
     """Read a version of any format. Raises ModelError, with the cause, if it is corrupt or from a newer format."""
     document = _read_document(directory)
     with report_corruption(directory / MANIFEST_FILE):
-        metrics = {
-            kind: {method: _load_record(ValidationMetrics, record) for method, record in by_method.items()}
-            for kind, by_method in document["card"]["held_out"].items()
-        }
-        manifest = _load_record(Manifest, document["card"] | {"held_out": metrics})
+        manifest = _load_record(Manifest, document["card"])
         cards = [_load_record(LabelCard, card) for card in document["labels"]]
     with report_corruption(directory / WEIGHTS_FILE):
         values = _read_values(directory / WEIGHTS_FILE, document)
@@ -142,14 +124,15 @@ def report_corruption(path: Path, summary: str = "") -> Iterator[None]:
 
 def _read_document(directory: Path) -> dict[str, Any]:
     with report_corruption(directory / MANIFEST_FILE):
-        document = json.loads((directory / MANIFEST_FILE).read_bytes())
+        document: dict[str, Any] = json.loads((directory / MANIFEST_FILE).read_bytes())
         if (format_version := document["format_version"]) > FORMAT_VERSION:
             raise ModelError(
                 f"The model in {directory} is from a newer format, version {format_version}. "
                 f"This tagloom reads up to version {FORMAT_VERSION}: upgrade it."
             )
         document = migration.upgrade_document(document) if format_version == 1 else document
-        return rename_keys(document, _DOCUMENT_KEYS, "the manifest")
+        check_keys(document, _DOCUMENT_KEYS, "the manifest")
+        return document
 
 
 def _read_values(path: Path, document: dict[str, Any]) -> StoredValues:
@@ -158,10 +141,7 @@ def _read_values(path: Path, document: dict[str, Any]) -> StoredValues:
     return {**load_file(path), **document["parameters"].get(path.name, {})}
 
 
-def _dump_record(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, attribute) for name, attribute in record.stored_names.items()}
-
-
 def _load_record[T: BaseModel](record_type: type[T], record: dict[str, Any]) -> T:
-    table = record_type.stored_names  # type: ignore[attr-defined]
-    return record_type.model_validate(rename_keys(record, table, record_type.__name__))
+    """A stored record has every field, also those with a default."""
+    check_keys(record, record_type.model_fields, record_type.__name__)
+    return record_type.model_validate(record)

@@ -12,7 +12,7 @@ from tagloom.arrays import Features, FloatArray, IntArray, get_top_columns, make
 class BlockScaling:
     """The normalisation of one feature block, and its learned weight."""
 
-    stored_names: ClassVar = {"mean": "mean", "transform": "matrix", "weight": "weight"}
+    stored_names: ClassVar = {"transform": "matrix"}
 
     mean: FloatArray
     matrix: FloatArray
@@ -28,8 +28,6 @@ class BlockScaling:
 @dataclass(frozen=True)
 class FeatureSpace:
     """Maps extracted blocks to `F`, one unit vector for each image."""
-
-    stored_names: ClassVar = {"blocks": "blocks"}
 
     blocks: dict[str, BlockScaling]
 
@@ -67,12 +65,7 @@ class Landmarks:
     Their number is capped, so the cost of scoring does not grow with the library.
     """
 
-    stored_names: ClassVar = {
-        "projection": "projection",
-        "points": "points",
-        "count": "neighbor_count",
-        "temperature": "temperature",
-    }
+    stored_names: ClassVar = {"count": "neighbor_count"}
 
     projection: FloatArray
     """features x metric size."""

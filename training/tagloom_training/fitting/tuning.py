@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from scipy.linalg import get_lapack_funcs
@@ -38,15 +38,6 @@ type Values = Mapping[str, float]
 @dataclass(frozen=True)
 class Hyperparameters:
     """Every hyperparameter of a fit, as the model card stores them."""
-
-    stored_names: ClassVar = {
-        "block_weights": "block_weights",
-        "graph": "graph",
-        "methods": "methods",
-        "tuned_on": "tuned_on",
-        "validated_on": "validated_on",
-        "across_events": "across_events",
-    }
 
     block_weights: dict[str, float]
     graph: GraphSettings

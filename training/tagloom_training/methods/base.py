@@ -95,7 +95,7 @@ class MethodSpec:
     fit: Callable[[TrainingSet, Any], Scorer]
     """(training set, settings) -> scorer."""
     default_settings: Any
-    """A frozen dataclass with `stored_names`."""
+    """A frozen dataclass."""
     search_factors: Mapping[str, float] = field(default_factory=dict)
     """Setting -> the factor by which tuning multiplies or divides it."""
     optional_terms: Mapping[str, tuple[float, float]] = field(default_factory=dict)

@@ -23,11 +23,7 @@ _LAPLACIAN_NEIGHBORS = 10
 class GraphSettings:
     """The similarity of two images."""
 
-    stored_names: ClassVar = {
-        "learned_share": "learned_fraction",
-        "temperature": "temperature",
-        "neighbors": "neighbors",
-    }
+    stored_names: ClassVar = {"learned_share": "learned_fraction"}
 
     learned_fraction: float = 0.5
     """The fraction of the metric that is learned from the labels; the rest is Euclidean."""

@@ -5,7 +5,6 @@ A ~ prior + slope * name mean + GP(k),  k(x, y) = exp(-sharpness |x - y|^2 / 2)
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
@@ -29,8 +28,6 @@ _FEEDBACK_BATCH_SIZE = 2_000
 @dataclass(frozen=True)
 class KernelRidgeSettings:
     """The kernel's sharpness, and the noise (ridge penalty) of the concepts and of the tags."""
-
-    stored_names: ClassVar = {"sharpness": "sharpness", "noise": "noise"}
 
     sharpness: float = 1.5
     noise: tuple[float, ...] = (0.3, 0.3)

@@ -8,7 +8,7 @@ Factors are stored as rows. The words are the concepts, then the tags.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array, eye_array, hstack
@@ -38,15 +38,6 @@ _VOTE_WEIGHT = 0.5
 @dataclass(frozen=True)
 class MpmfSettings:
     """The weights of eq. 6, and the size of the fit."""
-
-    stored_names: ClassVar = {
-        "correlation": "correlation",
-        "similarity": "similarity",
-        "shrinkage": "shrinkage",
-        "fold_in_prior": "fold_in_prior",
-        "rank": "rank",
-        "steps": "steps",
-    }
 
     correlation: float = 1.0
     """`lambda_C`."""

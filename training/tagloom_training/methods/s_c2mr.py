@@ -4,7 +4,6 @@ min over W, b:  sum h(Y * (F W + b)) + eta tr(W' F' K F W) + mu |W|_*
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -35,8 +34,6 @@ _START_SHRINKAGE, _MAX_START_DEVIATION = 0.3, 0.7
 @dataclass(frozen=True)
 class SC2MRSettings:
     """Both weights are relative, so that one grid suits every collection."""
-
-    stored_names: ClassVar = {"context": "context", "low_rank": "low_rank", "steps": "steps", "tolerance": "tolerance"}
 
     context: float = 0.0
     """`eta`, once `F' K F` is scaled to the trace of `F' F` over the annotated rows."""

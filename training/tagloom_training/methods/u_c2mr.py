@@ -4,7 +4,6 @@ min over H:  |A - H|^2 on tagged rows + lambda tr(H' L H) + gamma |H|_*
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -24,8 +23,6 @@ _PROPAGATION_STEPS = 12
 @dataclass(frozen=True)
 class UC2MRSettings:
     """`L` is scaled to a mean degree of one."""
-
-    stored_names: ClassVar = {"content": "content", "low_rank": "low_rank", "steps": "steps", "tolerance": "tolerance"}
 
     content: float = 0.15
     """`lambda`."""

@@ -15,8 +15,6 @@ from tagloom.model.ensemble.stacking import BaseModelPredictions, BaseModels, St
 class Calibration:
     """What was learned from the held-out scores of one kind of label."""
 
-    stored_names: ClassVar = {"networks": "networks", "refinement": "refinement", "completeness": "completeness"}
-
     networks: dict[str, StackingNetwork]
     """By method."""
     refinement: StackingNetwork | None
@@ -35,7 +33,7 @@ class Calibration:
 class NoveltyDetector:
     """Detects out-of-distribution images by their distance to a sample of the labeled images."""
 
-    stored_names: ClassVar = {"references": "references", "reach": "max_distance", "softness": "scale"}
+    stored_names: ClassVar = {"reach": "max_distance", "softness": "scale"}
 
     references: FloatArray
     max_distance: float
@@ -56,13 +54,7 @@ def compute_min_distances(vectors: FloatArray, references: FloatArray) -> FloatA
 class Ensemble:
     """The base models, with everything that converts their scores to probabilities."""
 
-    stored_names: ClassVar = {
-        "base": "base_models",
-        "calibrations": "calibrations",
-        "context": "context",
-        "novelty": "novelty",
-        "label_weights": "label_weights",
-    }
+    stored_names: ClassVar = {"base": "base_models"}
 
     base_models: BaseModels
     calibrations: dict[str, Calibration]

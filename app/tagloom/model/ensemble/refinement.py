@@ -28,7 +28,7 @@ _VOTE_FLOOR, _LIFT_FLOOR = 0.003, 0.01
 class RefinementContext:
     """The landmarks' labels, from which label co-occurrence near an image is computed."""
 
-    stored_names: ClassVar = {"labels": "landmark_labels", "temperatures": "temperatures"}
+    stored_names: ClassVar = {"labels": "landmark_labels"}
 
     landmark_labels: csr_array
     """landmarks x labels."""

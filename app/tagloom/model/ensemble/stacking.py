@@ -21,10 +21,8 @@ class StackingNetwork:
     stored_names: ClassVar = {
         "inputs": "input_names",
         "hidden": "hidden_weights",
-        "hidden_biases": "hidden_biases",
         "output": "output_weights",
         "direct": "skip_weights",
-        "bias": "bias",
     }
 
     input_names: tuple[str, ...]
@@ -50,13 +48,7 @@ class StackingNetwork:
 class LabelStatistics:
     """Statistics of one kind of label on the training rows. Its labels are the columns from `start`."""
 
-    stored_names: ClassVar = {
-        "start": "start",
-        "counts": "counts",
-        "priors": "priors",
-        "companions": "cooccurrence",
-        "names": "name_prior",
-    }
+    stored_names: ClassVar = {"companions": "cooccurrence", "names": "name_prior"}
 
     start: int
     counts: FloatArray
@@ -75,12 +67,7 @@ class LabelStatistics:
 class BaseModels:
     """Every method, fitted on the same rows. The columns are the concepts, then the tags."""
 
-    stored_names: ClassVar = {
-        "landmarks": "landmarks",
-        "scorers": "scorers",
-        "prototypes": "prototypes",
-        "kinds": "statistics",
-    }
+    stored_names: ClassVar = {"kinds": "statistics"}
 
     landmarks: Landmarks
     scorers: Annotated[dict[str, Scorer], SCORERS]

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from tagloom.arrays import FloatArray, IntArray
 from tagloom.model.names import NamePrior
@@ -54,14 +55,33 @@ class ScorerInputs:
         return np.hstack(means) if means else None
 
 
+class PhotoMerger(Protocol):
+    """What an export offers a scorer, to replace the vectors of single photos."""
+
+    @property
+    def landmark_groups(self) -> csr_array:
+        """groups x landmarks: the weights that average rows of the landmarks into those of the export."""
+        ...
+
+    def merge_photos(self, vectors: FloatArray) -> FloatArray:
+        """Return the unit means of groups of similar rows of `vectors`."""
+        ...
+
+    def remove_photos(self, weights: FloatArray, photos: FloatArray | None = None) -> FloatArray:
+        """Zero each column of `weights` that is nearly one row of `photos`, by default one training photo's `F`."""
+        ...
+
+
 class Scorer(Protocol):
     """The fitted weights of one method, as a frozen dataclass."""
 
-    stored_names: ClassVar[dict[str, str]]
-    """Stored name -> attribute."""
     is_bounded: ClassVar[bool]
     """Whether scores are strictly between 0 and 1. A regression's scores can leave that range."""
 
     def predict(self, inputs: ScorerInputs) -> FloatArray:
         """Return images x labels uncalibrated scores. The columns are the concepts, then the tags."""
+        ...
+
+    def export(self, merger: PhotoMerger) -> Self:
+        """Return a scorer with about the same scores, from which no single photo's vector can be read."""
         ...

@@ -1,27 +1,19 @@
 """Scoring with kernel ridge regression, whose prior mean comes from the labels' names."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
 from tagloom.arrays import FloatArray
-from tagloom.model.scorers.base import ScorerInputs
+from tagloom.model.scorers.base import PhotoMerger, ScorerInputs
 
 
 @dataclass(frozen=True)
 class KernelRidgeScorer:
     """A Gaussian kernel expansion over a capped number of anchor images."""
 
-    stored_names: ClassVar = {
-        "anchors": "anchors",
-        "sharpness": "sharpness",
-        "dual": "dual",
-        "linear": "linear",
-        "intercepts": "intercepts",
-        "name_slopes": "name_slopes",
-        "reads_points": "uses_metric",
-    }
+    stored_names: ClassVar = {"reads_points": "uses_metric"}
     is_bounded: ClassVar = False
 
     anchors: FloatArray
@@ -36,6 +28,21 @@ class KernelRidgeScorer:
     """For each label, the multiple of its name prior that is added to the regression."""
     uses_metric: bool
     """Whether it reads the landmarks' metric, which helps histograms but not the encoder's vectors."""
+
+    def export(self, merger: PhotoMerger) -> Self:
+        """Keep the constant and linear terms of the kernel exactly, and project the rest onto the merged anchors."""
+        anchors, sharpness = merger.merge_photos(self.anchors), self.sharpness
+        constant, slope = np.float32(np.exp(-sharpness)), np.float32(sharpness * np.exp(-sharpness))
+
+        def compute_remainder(others: FloatArray) -> FloatArray:
+            return compute_gaussian_kernel(anchors, others, sharpness) - constant - slope * (anchors @ others.T)
+
+        system = compute_remainder(anchors).astype(np.float64) + 1e-4 * np.eye(len(anchors))
+        dual = np.linalg.solve(system, compute_remainder(self.anchors) @ self.dual).astype(np.float32)
+        linear: FloatArray = slope * (self.anchors.T @ self.dual - anchors.T @ dual)
+        intercepts = self.intercepts + constant * (self.dual.sum(axis=0) - dual.sum(axis=0))
+        linear = merger.remove_photos(linear if self.linear is None else linear + self.linear, self.anchors)
+        return replace(self, anchors=anchors, dual=dual, linear=linear, intercepts=intercepts)
 
     def predict(self, inputs: ScorerInputs) -> FloatArray:
         """Return images x labels, mostly between 0 and 1."""

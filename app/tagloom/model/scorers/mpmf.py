@@ -1,12 +1,12 @@
 """Scoring with MPMF (Li et al. 2010, eq. 6): folding a new image into the factorisation."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from tagloom.arrays import FloatArray, make_row_slices, sigmoid
-from tagloom.model.scorers.base import ScorerInputs
+from tagloom.model.scorers.base import PhotoMerger, ScorerInputs
 from tagloom.model.space import Neighbors
 
 _MAX_CURVATURE = 0.08
@@ -17,16 +17,7 @@ _MAX_CURVATURE = 0.08
 class MpmfScorer:
     """The factors that a new image is folded in against."""
 
-    stored_names: ClassVar = {
-        "words": "word_factors",
-        "images": "image_factors",
-        "links": "link_factors",
-        "similarity_weight": "similarity_weight",
-        "prior_weight": "prior_weight",
-        "fold_in_steps": "fold_in_steps",
-        "agreement_power": "agreement_power",
-        "vote_weight": "vote_weight",
-    }
+    stored_names: ClassVar = {"words": "word_factors", "images": "image_factors", "links": "link_factors"}
     is_bounded: ClassVar = True
 
     word_factors: FloatArray
@@ -74,6 +65,10 @@ class MpmfScorer:
                 gradient += compute_error_slope(sigmoid(factor @ words.T), 1.0) @ words
                 factor -= step_size * (gradient + self.prior_weight * (factor - prior_means[rows]))
         return factors
+
+    def export(self, merger: PhotoMerger) -> Self:
+        groups = merger.landmark_groups
+        return replace(self, image_factors=groups @ self.image_factors, link_factors=groups @ self.link_factors)
 
     def predict(self, inputs: ScorerInputs) -> FloatArray:
         """Return images x labels: `g(W' p)`, smoothed by the neighbors' votes."""

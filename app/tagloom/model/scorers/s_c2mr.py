@@ -1,22 +1,24 @@
 """Scoring with S-C2MR (Qi et al. 2012, eq. 17)."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from tagloom.arrays import FloatArray, sigmoid
-from tagloom.model.scorers.base import ScorerInputs
+from tagloom.model.scorers.base import PhotoMerger, ScorerInputs
 
 
 @dataclass(frozen=True)
 class LinearScorer:
     """One linear classifier for each label."""
 
-    stored_names: ClassVar = {"coefficients": "coefficients", "intercepts": "intercepts"}
     is_bounded: ClassVar = True
 
     coefficients: FloatArray
     """`W`: features x labels."""
     intercepts: FloatArray
+
+    def export(self, merger: PhotoMerger) -> Self:
+        return replace(self, coefficients=merger.remove_photos(self.coefficients))
 
     def predict(self, inputs: ScorerInputs) -> FloatArray:
         """Return images x labels: `g(F W + b)`."""

@@ -1,17 +1,16 @@
 """Scoring with U-C2MR (Qi et al. 2012, eq. 11)."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from tagloom.arrays import FloatArray
-from tagloom.model.scorers.base import ScorerInputs
+from tagloom.model.scorers.base import PhotoMerger, ScorerInputs
 
 
 @dataclass(frozen=True)
 class LatentScorer:
     """The landmarks' latent vectors, and a linear map from them to the labels."""
 
-    stored_names: ClassVar = {"latent": "latent", "readout": "readout", "intercepts": "intercepts"}
     is_bounded: ClassVar = False
 
     latent: FloatArray
@@ -23,6 +22,9 @@ class LatentScorer:
     def embed(self, inputs: ScorerInputs) -> FloatArray:
         """Return images x rank: the weighted mean of each image's neighbors' latent vectors."""
         return inputs.neighbors.average_rows(self.latent)
+
+    def export(self, merger: PhotoMerger) -> Self:
+        return replace(self, latent=merger.landmark_groups @ self.latent)
 
     def predict(self, inputs: ScorerInputs) -> FloatArray:
         """Return images x labels, on the scale of `A`."""
