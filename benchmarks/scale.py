@@ -26,6 +26,14 @@ from tests.support.server import run_tagloom
 type Measurement = tuple[str, float]
 
 _STAGES = ("filters", "search", "scores", "fit", "sync")
+# The child reads its own peak, because `ru_maxrss` starts from that of the parent.
+_FIT_PROGRAM = """
+import os, sys, time
+from benchmarks.scale import read_megabytes
+from tagloom_training.pipeline import train
+train(None, sys.argv[1], force=True, activate=False, database_url="")
+print(time.process_time(), read_megabytes(os.getpid(), "VmHWM"))
+"""
 
 
 def create_cpu_clock(pid: int) -> Callable[[], float]:
@@ -66,12 +74,10 @@ def measure_service(model_directory: Path, size: int, stages: Sequence[str]) -> 
 
 def measure_fit(model_directory: Path) -> Iterator[Measurement]:
     """Refit on the whole library. The version is not activated, so that every size is served by the same one."""
-    command = [sys.executable, "-m", "tagloom", "train", f"--out={model_directory}", "--force", "--no-activate"]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
-    if status:
-        raise RuntimeError(f"The training ended with status {os.waitstatus_to_exitcode(status)}.")
-    yield "fit, CPU s", usage.ru_utime + usage.ru_stime
-    yield "peak memory of the fit, MB", usage.ru_maxrss * 1024 / 1e6
+    command = [sys.executable, "-c", _FIT_PROGRAM, str(model_directory)]
+    cpu_seconds, megabytes = map(float, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split())
+    yield "fit, CPU s", cpu_seconds
+    yield "peak memory of the fit, MB", megabytes
 
 
 def measure_library(model_directory: Path, size: int, stages: Sequence[str]) -> Iterator[Measurement]:
