@@ -166,7 +166,7 @@ class MethodClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if targets is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         values = targets if issparse(targets) else np.asarray(targets)
-        self.is_multilabel_ = values.ndim == 2 and (values.shape[1] > 1 or issparse(values))  # type: ignore[union-attr]
+        self.is_multilabel_ = values.ndim == 2 and (values.shape[1] > 1 or issparse(values))
         if self.is_multilabel_:
             present = _validate_training_matrix(values, "Y", sample_count)
             self.classes_ = np.arange(present.shape[1])

@@ -69,7 +69,7 @@ class _SuffixCompleter:
         if split_name(path.name)[1] in IMAGE_SUFFIXES or path.is_file():
             return [path]
         if path.parent not in self._indexes:
-            self._indexes[path.parent] = index = defaultdict(list)
+            index = self._indexes.setdefault(path.parent, defaultdict(list))
             with suppress(OSError, ValueError):
                 for file in sorted(path.parent.iterdir()):
                     if file.suffix.lower() in IMAGE_SUFFIXES:

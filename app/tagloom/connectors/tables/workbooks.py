@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 from xml.parsers.expat import ExpatError
 
 from tagloom.connectors.tables.sheet_extents import check_sheet_extents
@@ -55,7 +55,7 @@ def _read_sheet(workbook: CalamineWorkbook, name: str) -> _NumberedRows:
         merged_ranges = sheet.merged_cell_ranges
     except MergedCellsNotSupported:  # In ods.
         sheet, merged_ranges = workbook.get_sheet_by_name(name, load_merged_cells=False), []
-    values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    values: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     # A cell merged down several rows has its value in the first only.
     for (top, left), (bottom, _) in merged_ranges:
         for row in values[top + 1 : bottom + 1]:
