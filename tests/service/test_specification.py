@@ -10,6 +10,12 @@ CHECKS = [
     "response_headers_conformance",
     "response_schema_conformance",
 ]
+# These routes process every matching image, and are called a hundred times each.
+CONFIGURATION = """
+[[operations]]
+include-name = ["GET /annotations", "GET /write/preview"]
+parameters = { "query.id_prefix" = "images/0001" }
+"""
 RELEASED_OPERATION_IDS = {
     "POST /annotate": "annotate",
     "POST /annotate/batch": "annotate_batch",
@@ -58,6 +64,7 @@ def test_every_successful_response_has_a_schema_that_resolves(client):
 
 
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(server, tmp_path):
+    (tmp_path / "schemathesis.toml").write_text(CONFIGURATION)
     # The command, as Schemathesis's pytest plugin does not work with this pytest.
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
     options = [

@@ -39,6 +39,7 @@ _STREAM_RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 _MAX_ROWS_PER_CHUNK = 256
 _MAX_LABELS_PER_CHUNK = 16_384
+_MAX_EXPLAINED_LABELS_PER_CHUNK = 128
 
 
 @router.post("/annotate", operation_id="annotate", openapi_extra=describe_image_body())
@@ -99,7 +100,8 @@ async def stream_annotations(
     is_csv = _CSV_TYPE in accept
     format_chunk = partial(_format_chunk, tagger, options, format_csv_rows if is_csv else _format_json_line)
     labels_per_row = min(options.top_k, len(options.labels or tagger.model.labels))
-    step = max(1, min(_MAX_ROWS_PER_CHUNK, _MAX_LABELS_PER_CHUNK // max(labels_per_row, 1)))
+    max_labels = _MAX_EXPLAINED_LABELS_PER_CHUNK if options.explain else _MAX_LABELS_PER_CHUNK
+    step = max(1, min(_MAX_ROWS_PER_CHUNK, max_labels // max(labels_per_row, 1)))
     # The first chunk is computed before the status is sent, so that invalid options get a problem document.
     first_chunk = await queue.run_job(request, partial(format_chunk, rows[:step]))
 
