@@ -69,9 +69,13 @@ def measure_starter_retention(collection: TrainingCollection, tagged_count: int)
     return len(before & after) / len(before)
 
 
-def _list_accepted(model: Model, collection: TrainingCollection) -> set[tuple[int, tuple[str, str]]]:
+def _list_accepted(model: Model, collection: TrainingCollection) -> set[tuple[int, int | None]]:
+    """Return rows and starter words. The library's tag `cloud` stands for the starter's concept `clouds`."""
     accepted = compute_accepted(model, model.predict_scores(collection.features))
-    return {(row, model.labels[column].label.key) for row, column in np.argwhere(accepted).tolist()}
+    assert model.starter is not None
+    return {
+        (row, model.starter.get_column(model.labels[column].name)) for row, column in np.argwhere(accepted).tolist()
+    }
 
 
 def measure_places(collection: TrainingCollection, themes: IntArray, *, has_gps: bool) -> tuple[float, float]:

@@ -29,6 +29,8 @@ _MAX_REGION_AREA = 0.85
 
 class _Sample(NamedTuple):
     rows: IntArray
+    ids: dict[int, str]
+    """By row."""
     vectors: FloatArray
     """From `Model.embed_visual`."""
     neighbor_cosines: FloatArray
@@ -57,8 +59,7 @@ class Explainer:
             label.region = region
             if library and label.origin == "library" and (sample := get_sample(LEVEL_SEPARATOR.join(label.path))):
                 rows = sample.rows[np.argsort(-(sample.vectors @ vector[0]))[:_EXAMPLE_COUNT]].tolist()
-                ids = library.get_ids(rows)
-                label.examples = [ids[row] for row in rows if row in ids]
+                label.examples = [sample.ids[row] for row in rows if row in sample.ids]
         annotation.novelty = _measure_novelty(get_sample(None), vector)
 
     def _find_regions(
@@ -86,7 +87,7 @@ class Explainer:
             return None
         is_other = ~np.isin(sample.rows, own_rows)
         return (
-            _Sample(sample.rows[is_other], sample.vectors[is_other], sample.neighbor_cosines[is_other])
+            _Sample(sample.rows[is_other], sample.ids, sample.vectors[is_other], sample.neighbor_cosines[is_other])
             if is_other.any()
             else None
         )
@@ -104,7 +105,12 @@ class Explainer:
         vectors = np.vstack([self._model.embed_visual(features) for _, features in blocks])
         cosines = vectors @ vectors.T
         np.fill_diagonal(cosines, -1)
-        return _Sample(np.concatenate([block_rows for block_rows, _ in blocks]), vectors, cosines.max(axis=1))
+        return _Sample(
+            np.concatenate([block_rows for block_rows, _ in blocks]),
+            library.get_ids(rows),
+            vectors,
+            cosines.max(axis=1),
+        )
 
 
 def find_region(patch_scores: FloatArray) -> Region | None:

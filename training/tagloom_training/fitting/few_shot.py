@@ -6,7 +6,7 @@ The detector is linear discriminant analysis of a label's examples against the r
 is 0 with no example and grows with their number, faster if the examples do not bear the name out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 
 from tagloom.arrays import BoolArray, FloatArray, IntArray, logit, make_row_slices, normalize_rows
 from tagloom.model.few_shot import FewShotClassifier
+from tagloom.model.space import FeatureSpace
 from tagloom_training.fitting.tasks import run_local_tasks
 from tagloom_training.methods.names import estimate_name_reliability
 from tagloom_training.methods.targets import Targets, sample_rows
@@ -36,8 +37,8 @@ _TYPICAL_DEVIATION = 0.05
 class FewShotSettings:
     """Chosen on episodes of 1 to 50 examples, drawn from the training rows of the collections in docs/accuracy.md."""
 
-    covariance_floor: float = 0.02
-    """Only directions with more variance than this, of a total of 1, are whitened."""
+    covariance_floor: float | FloatArray = 0.02
+    """Only directions with more variance than this, of a total of 1, are whitened. It may differ by feature."""
     prior_similarity: float = 0.19
     """The expected whitened cosine of two images that share a label, until its examples measure it."""
     prior_similarity_count: float = 1.0
@@ -69,6 +70,19 @@ class FewShotSettings:
     """Sets how high a meaningful name is expected to score on its examples: a higher value expects less."""
     common_word_count: float = 6.0
     """This many examples that contradict a common word halve its reliability."""
+
+
+def create_token_settings(space: FeatureSpace, block_weights: Mapping[str, float]) -> FewShotSettings:
+    """Return the settings for a `space` that has pooled words.
+
+    Names scored with tokens are better, and so keep their weight for longer. Tuning can give the pooled words most of
+    the space, which suits many examples but not a few: dividing the floor by a block's change of weight makes the
+    detectors those of a space with `block_weights`.
+    """
+    total, blocks = sum(block_weights.values()), sorted(space.blocks.items())
+    ratios = [np.full(len(scaling.mean), scaling.weight * total / block_weights[name]) for name, scaling in blocks]
+    floors = np.concatenate(ratios, dtype=np.float32) * FewShotSettings.covariance_floor
+    return FewShotSettings(covariance_floor=floors, half_weight_count=10.0)
 
 
 class _LabelBlock(NamedTuple):

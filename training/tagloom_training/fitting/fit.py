@@ -37,7 +37,7 @@ from tagloom_training.fitting.events import (
     get_validation_groups,
     infer_events,
 )
-from tagloom_training.fitting.few_shot import FewShotFitter
+from tagloom_training.fitting.few_shot import FewShotFitter, create_token_settings
 from tagloom_training.fitting.pooling import add_example_directions, fit_pooling
 from tagloom_training.fitting.rare_labels import calibrate_rare_labels
 from tagloom_training.fitting.space import build_space, fit_scaling
@@ -236,9 +236,11 @@ class _Fit:
     ) -> tuple[FewShotFitter, FewShotClassifier, FewShotEvidence]:
         """Move every label from its name toward its examples."""
         predict_names = partial(self._predict_names, plan.names) if plan.names else None
-        fitter = FewShotFitter(
-            problem.data.vectors, plan.partition.targets, predict_names, plan.is_described, self.seed
-        )
+        settings, targets = None, plan.partition.targets
+        if problem.pooling is not None:
+            default = Hyperparameters.create_default(list(problem.space.blocks), self.encoder, plan.partition.kinds)
+            settings = create_token_settings(problem.space, default.block_weights)
+        fitter = FewShotFitter(problem.data.vectors, targets, predict_names, plan.is_described, self.seed, settings)
         few_shot, reliability = fitter.fit()
         probabilities = few_shot.predict(fitter.vectors, fitter.name_probabilities)
         return fitter, few_shot, FewShotEvidence(probabilities, fitter.targets, reliability)
