@@ -247,3 +247,17 @@ def test_a_missing_tags_list_has_the_same_meaning_at_every_read(album):
     album.write_labels("sea")
     save_from_immich(album.image, [])
     assert album.get_removed() == album.get_removed() == set()
+
+
+@pytest.mark.parametrize("history", ["digikam", "another label removed in Immich", "removed in Immich"])
+def test_a_label_that_is_retyped_into_the_flat_field_is_the_users(album, history):
+    album.write_labels(*LABELS, tool="digikam" if history == "digikam" else "darktable")
+    if history != "digikam":
+        remove_in_immich(album, "Places|sea" if history == "removed in Immich" else "Paris, France")
+    remove_keyword(album.sidecar, "sea")
+    album.read_keywords()
+    album.replace_item("old", "old", "sea")
+    assert "sea" in album.get_learned()
+    write_twice(album, *LABELS)
+    album.undo_labels()
+    assert "sea" in album.get_learned() & album.get_stored()

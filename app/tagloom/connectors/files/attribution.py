@@ -247,15 +247,18 @@ def has_matching_labels(file: MetadataFile, labels: KeywordSet, *, is_recorded: 
     )
 
 
-def attribute_keywords(file: MetadataFile, provenance: ProvenanceMarker | None, record: FileRecord) -> MetadataFile:
+def attribute_keywords(
+    file: MetadataFile, provenance: ProvenanceMarker | None, record: FileRecord, retyped: KeywordSet | None = None
+) -> MetadataFile:
     """Return `file` with its `provenance`, `written`, `deleted`, `removed` and `lost` filled in.
 
     Args:
         file: The file as read.
         provenance: Its marker, or a record that provably describes it; None if there is neither.
         record: The library's last observation of the file.
+        retyped: The labels that the user has removed and then typed again, perhaps into fewer fields.
     """
-    unlisted = _find_unlisted_keywords(file, record, has_provenance=provenance is not None)
+    unlisted = _find_unlisted_keywords(file, record, has_provenance=provenance is not None) - (retyped or KeywordSet())
     if provenance is None:
         return replace(file, deleted=unlisted)
     added = provenance.added

@@ -123,7 +123,7 @@ class RecordReconciler:
         return self._record.files.get(file.suffix, FileRecord())
 
     def _attribute_file(self, file: MetadataFile) -> MetadataFile:
-        state, provenance = self._get_state(file), file.marker
+        state, provenance, readded = self._get_state(file), file.marker, KeywordSet()
         if provenance is None:
             provenance = self._find_recorded_provenance(file, state)
         elif state.removed_at and state.revision == provenance.revision and not self._is_restored(file, state):
@@ -139,7 +139,9 @@ class RecordReconciler:
             # The sidecar that keywords were copied from is gone, so the copies are now the originals.
             embedded = KeywordSet(*(image.keywords for image in self._images))
             provenance = replace(provenance, carried=provenance.carried & embedded)
-        return attribute_keywords(file, provenance, FileRecord() if self._is_for_other_photo(file.marker) else state)
+        return attribute_keywords(
+            file, provenance, FileRecord() if self._is_for_other_photo(file.marker) else state, readded
+        )
 
     def _find_recorded_provenance(self, file: MetadataFile, state: FileRecord) -> ProvenanceMarker | None:
         """Return what tagloom wrote to a file without a marker, if the record proves it."""
