@@ -58,8 +58,9 @@ class ScoreTable:
 
     @property
     def columns(self) -> IntArray:
-        """Columns of `Model.labels`."""
-        return self.data[_KEY, :] & np.uint32(2**COLUMN_BITS - 1)
+        """Columns of `ServedVocabulary.model_labels`."""
+        columns: IntArray = self.data[_KEY, :] & np.uint32(2**COLUMN_BITS - 1)
+        return columns
 
     @property
     def states(self) -> IntArray:
