@@ -229,7 +229,8 @@ class PhotoCollection(RuleBasedStateMachine):
         for copy in self.copies:
             copy.removed_labels, copy.has_plain_history = set(), False
             # What only the lost records knew cannot be expected of the restored ones.
-            for leaf in copy.unprovable:
+            retyped = {leaf for leaf in copy.typed if (copy.identity, leaf) in self.ever_written}
+            for leaf in copy.unprovable | retyped:
                 copy.deleted.add(leaf)
                 copy.typed.pop(leaf, None)
             copy.deleted |= LABEL_WORDS if copy.darktable_database else set()
