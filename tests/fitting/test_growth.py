@@ -86,6 +86,12 @@ def test_a_one_off_keyword_among_many_annotated_photos_stays_low(fit, route):
     assert model.predict_scores(TEST.features)[is_subject, column].max() < model.labels[column].threshold
 
 
+def test_a_few_examples_with_one_concept_each_exclude_nothing(fit):
+    concepts = [Label("concept", name) for name in NAMES]
+    model = fit(create_collection(TRAINING.features, concepts, TRUTH * (np.arange(240) < 16)[:, None]))
+    assert not any(card.excludes for card in model.labels)
+
+
 def test_every_label_has_a_precision_interval_that_narrows_with_evidence(fit):
     thin, full = (
         fit(create_collection(TRAINING.features, TRAINING.labels, TRUTH * (np.arange(240) < count)[:, None]))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
 from tagloom.errors import ModelError
 
-FORMAT = 2
+FORMAT = 3
 STARTER_VERSION = "starter"
 VERSION_NAME = re.compile(r"^[0-9]{8}-[0-9a-f]{6}$")
 

@@ -25,6 +25,8 @@ _THRESHOLDS = np.linspace(0.2, 0.8, 13).round(2)
 _THRESHOLD_PENALTY = 8
 _MAX_RELATED, _MIN_RELATED_COSINE = 5, 0.1
 _MIN_SET_ROWS, _MIN_SET_COVERAGE = 10, 0.97
+_MIN_SET_COMPLETENESS = 0.5
+"""Sets are sought if this fraction of the images is annotated, or the ensemble has this weight."""
 _MAX_SET_OVERLAP = 0.2
 """A concept joins a set unless more of its images than this have another member."""
 _MAX_SET_SEEDS = 16
@@ -85,7 +87,9 @@ def create_cards(
             names = [label.name for label in partition.labels[columns]]
             for field, related in zip(fields[columns], _find_related(ensemble, columns), strict=True):
                 field["related"] = [names[column] for column in related]
-            for members in find_exclusive_sets(targets) if kind == "concept" else ():
+            # A few examples among many unannotated images have one label each because they were chosen for it.
+            is_complete = max(targets.annotated.mean(), weights[columns].max()) >= _MIN_SET_COMPLETENESS
+            for members in find_exclusive_sets(targets) if kind == "concept" and is_complete else ():
                 for concept in members.tolist():
                     fields[columns.start + concept]["excludes"] = [names[x] for x in sorted(members) if x != concept]
     if events is not None:
