@@ -20,7 +20,9 @@ from tests.support.server import run_tagloom
 
 UPLOAD_SEED = 99
 DELETED_ID = "images/0003.jpg"
+VOCABULARY = "label,id,synonyms,threshold\nTransport|kite,t1,glider,0.6\nballoon,t2,,\n"
 ROUTES = [
+    "/annotations/images/0004.jpg?explain=true&label=kite&label=balloon",
     "/images",
     "/history",
     "/model",
@@ -47,7 +49,7 @@ def draw_photos(directory):
 
 
 def freeze_sample(output_directory, scratch_directory):
-    """Two versions, the last with the default features; a source, an upload, edits, a deletion and sidecars."""
+    """Two versions, the last with the default features; a source, an upload, edits, terms, a deletion and sidecars."""
     photos, model = scratch_directory / "photos", scratch_directory / "model"
     draw_photos(photos)
     train(photos, model, features="color,edge")
@@ -57,10 +59,11 @@ def freeze_sample(output_directory, scratch_directory):
             server.client.post("/images", files=upload, data={"id": "upload", "tag": ["sand", "été"]}),
             server.client.post("/feedback", json={"id": "images/0000.jpg", "accept": ["taught"], "reject": ["sea"]}),
             server.client.post("/labels/rename", json={"from": "grass", "to": "Plants|lawn"}),
+            server.client.put("/vocabulary", content=VOCABULARY, headers={"Content-Type": "text/csv"}),
             server.client.delete(f"/images/{DELETED_ID}"),
         ):
             response.raise_for_status()
-    train(None, model, features="color,edge,siglip2", force=True)
+    train(None, model, features="color,edge,siglip2,tokens", force=True)
     command = ["write", photos / "images/0022.jpg", photos / "images/0023.jpg", "--model", model, "--min-precision=0"]
     subprocess.run([sys.executable, "-m", "tagloom", *command], check=True)
     shutil.copytree(photos, output_directory / "photos")

@@ -76,8 +76,9 @@ def test_format_1_trains_and_keeps_its_edits(copy_sample, tmp_path):
     assert_edits_are_kept(model_directory, 13)
 
 
-def test_format_2_trains_without_its_written_labels_and_undoes_them(copy_sample):
-    sample = copy_sample("2")
+@pytest.mark.parametrize("name", ["2", "3"])
+def test_a_sample_trains_without_its_written_labels_and_undoes_them(copy_sample, name):
+    sample = copy_sample(name)
     train(sample / "photos", sample / "model", force=True)
     assert_edits_are_kept(sample / "model", 24)
     with ModelRepository.open(sample / "model") as repository:
