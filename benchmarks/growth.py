@@ -47,11 +47,12 @@ def main() -> None:
 
     # Corel's file numbers give its themes, a hundred photos each. They are used only to build the events.
     themes = np.array([int(Path(image_id).stem) // 1000 for image_id in corel.ids])
-    rows = np.flatnonzero(np.isin(themes, random.choice(np.unique(themes), 5, replace=False)))
+    all_themes = np.unique(themes)
+    chosen_themes = random.choice(all_themes, 5, replace=False)
+    rows = np.flatnonzero(np.isin(themes, chosen_themes))
+    theme_indexes = np.unique(themes[rows], return_inverse=True)[1]
     for has_gps in False, True:
-        new, own = measure_places(
-            select_rows(corel.training, rows), np.unique(themes[rows], return_inverse=True)[1], has_gps=has_gps
-        )
+        new, own = measure_places(select_rows(corel.training, rows), theme_indexes, has_gps=has_gps)
         print(
             f"Places, {'with' if has_gps else 'without'} GPS: {new:.1%} of new events, {own:.1%} of their own",
             flush=True,
@@ -64,7 +65,9 @@ def main() -> None:
         ("Corel5k", corel, corel.get_columns("tag")),
         ("NUS-WIDE", nuswide, nuswide.get_columns("concept")),
     ):
-        frequent = np.sort(columns[np.argsort(-trial.training.present.sum(axis=0)[columns])[:LABEL_COUNT]])
+        counts = trial.training.present.sum(axis=0)[columns]
+        order = np.argsort(-counts)[:LABEL_COUNT]
+        frequent = np.sort(columns[order])
         training = select_rows(trial.training, random.permutation(len(trial.ids))[:LIBRARY_SIZE])
         for route in ROUTES:
             results = measure_growth(

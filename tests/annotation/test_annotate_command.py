@@ -7,16 +7,15 @@ import re
 import shutil
 import subprocess
 import sys
-import typing
 
 import pytest
 
 from tagloom.cli import main
-from tagloom.cli.options import MethodOption
 from tagloom.model import METHODS
 from tagloom.repository import ModelRepository
 from tests.support.http import make_jpeg
 from tests.support.server import run_tagloom
+from tests.support.uploads import run_command
 
 
 @pytest.fixture
@@ -108,5 +107,6 @@ def test_help_lists_every_command_and_imports_no_large_library():
     assert not imported & {"numpy", "PIL", "fastapi", "rich", "sqlalchemy", "pydantic"}
 
 
-def test_the_method_option_offers_every_method():
-    assert typing.get_args(typing.get_args(MethodOption)[0]) == METHODS
+def test_an_unknown_method_is_refused_with_the_list_of_methods(drawn_model, drawn_table, capsys):
+    assert run_command("annotate", drawn_table.parent, "--model", drawn_model, "--method", "svm") == 2
+    assert ", ".join(METHODS) in capsys.readouterr().err

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tagloom.encoders import ENCODERS
-from tagloom.encoders.spec import compute_reference_vector
+from tagloom.encoders.spec import ImageEncoding, compute_reference_vector
 from tagloom.errors import EncoderError
 from tagloom.progress import ignore_progress
 from tests.support.encoder_reference import REFERENCE_PATH, TEXTS, draw_patterns, load_images
@@ -35,6 +35,6 @@ def test_text_embeddings_match_transformers(name):
 def test_the_fp32_reference_vector_is_rejected(encoder):
     patterns = [image.tobytes() for image in draw_patterns()]
     embeddings = dict(zip(patterns, load_expected(encoder, "patterns"), strict=True))
-    reference = compute_reference_vector(lambda image: embeddings[image.tobytes()])
+    reference = compute_reference_vector(lambda image: ImageEncoding(embeddings[image.tobytes()]))
     with pytest.raises(EncoderError, match="reference vector"):
         encoder.check_reference_vector(reference)

@@ -128,7 +128,7 @@ def test_concurrent_training_is_refused_and_sees_the_status(repository, photos):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (json.dumps({"format": 3, "versions": {"other": "shape"}}), "newer format 3"),
+        (json.dumps({"format": 4, "versions": {"other": "shape"}}), "newer format 4"),
         (json.dumps({"format": 1, "versions": ["../../elsewhere"]}), "damaged"),
         ("", "damaged"),
     ],

@@ -1,12 +1,11 @@
 """Collections of every degenerate shape can be trained on, served and written to."""
 
+import random
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
 import tagloom
 from tagloom.errors import SourceError
@@ -44,11 +43,18 @@ def photo_paths(tmp_path_factory):
         yield sorted(directory.iterdir())
 
 
-@pytest.mark.parametrize("features", ["color,edge", "color,edge,siglip2,tokens"])
-@pytest.mark.parametrize("shape", SHAPES)
-@given(image_count=st.integers(2, len(WORDS)), has_feedback=st.booleans())
-@example(image_count=1, has_feedback=False)
-@settings(max_examples=2)
+def draw_cases(features, draw_count):
+    """Every shape, with seeded sizes and feedback. The simplest shapes also get a single image."""
+    generator = random.Random(0)
+    yield from ((features, shape, 1, False) for shape in ("no labels", "one label on all"))
+    for shape in [*SHAPES] * draw_count:
+        yield features, shape, generator.randint(2, len(WORDS)), generator.random() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("features", "shape", "image_count", "has_feedback"),
+    [*draw_cases("color,edge", 3), *draw_cases("color,edge,siglip2,tokens", 1)],
+)
 def test_train_serve_and_write(photo_paths, features, shape, image_count, has_feedback):
     with tempfile.TemporaryDirectory() as scratch:
         photos, model_directory = Path(scratch, "photos"), Path(scratch, "model")

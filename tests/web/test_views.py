@@ -180,7 +180,8 @@ def test_the_review_queue_is_worked_from_the_keyboard_and_survives_a_reload(page
     first, second, third = server.client.get("/review").json()["results"][:3]
 
     def expect_question(question):
-        expect(page.locator(".question")).to_contain_text(re.compile(f"{question['label']} apply.*{question['id']}"))
+        displayed_id = re.sub(r"~\w+", "", question["id"])  # An upload is shown without its checksum.
+        expect(page.locator(".question")).to_contain_text(re.compile(f"{question['label']} apply.*{displayed_id}"))
 
     def has_label(question):
         return question["label"] in get_image(server, question["id"])[question["kind"] + "s"]

@@ -1,4 +1,4 @@
-"""Metrics on images x labels arrays. `docs/accuracy.md` defines them."""
+"""Metrics on images x labels arrays. `docs/evaluation.md` defines them."""
 
 from dataclasses import dataclass
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,10 +119,10 @@ def find_region(patch_scores: FloatArray) -> Region | None:
 
     scores = ndimage.gaussian_filter(patch_scores, _SMOOTHING_PATCHES, mode="nearest")
     components, _ = ndimage.label(scores >= scores.min() + _REGION_LEVEL * np.ptp(scores))
-    rows, columns = ndimage.find_objects(components)[components.flat[scores.argmax()] - 1]
+    spans: Any = ndimage.find_objects(components)[components.flat[scores.argmax()] - 1]
     top, bottom, left, right = (
         round(edge / side, 4)
-        for span, side in zip((rows, columns), scores.shape, strict=True)
+        for span, side in zip(spans, scores.shape, strict=True)
         for edge in (span.start, span.stop)
     )
     region = Region(x=left, y=top, width=round(right - left, 4), height=round(bottom - top, 4))

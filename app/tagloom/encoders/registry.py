@@ -1,4 +1,4 @@
-"""The encoders, as data. `docs/encoder.md` gives the measurements behind each value."""
+"""The encoders, as data. `docs/encoder.md` gives the reason for each value."""
 
 from collections.abc import Iterable
 from dataclasses import replace

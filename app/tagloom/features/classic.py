@@ -66,7 +66,8 @@ def compute_edge_histogram(image: WorkingImage) -> FloatArray:
     # Bins are centred on the axes: horizons and walls would otherwise straddle two of them.
     bins = np.rint(turns * _EDGE_DIRECTION_COUNT).astype(np.intp) % _EDGE_DIRECTION_COUNT
     histogram = np.bincount(bins, minlength=_EDGE_DIRECTION_COUNT) / max(bins.size, 1)
-    return np.sqrt(np.append(histogram, 1 - bins.size / is_edge.size))
+    roots: FloatArray = np.sqrt(np.append(histogram, 1 - bins.size / is_edge.size))
+    return roots
 
 
 def compute_color_correlogram(image: WorkingImage) -> FloatArray:
@@ -97,7 +98,7 @@ def compute_wavelet_texture(image: WorkingImage) -> FloatArray:
 
     They are a two-level packet tree of lightness (16), and a four-level pyramid of each LAB channel (48).
     """
-    channels = np.moveaxis(image.lab, 2, 0).astype(np.float32)
+    channels: FloatArray = np.moveaxis(image.lab, 2, 0).astype(np.float32)
     channels -= channels.mean(axis=(1, 2), keepdims=True)
     levels = [_apply_haar_step(_apply_haar_step(channels[:1]))]
     for _ in range(4):

@@ -24,7 +24,7 @@ class FewShotClassifier:
     def predict(self, vectors: FloatArray, name_probabilities: FloatArray) -> FloatArray:
         """Return images x labels probabilities, given `F` and the names' images x labels probabilities."""
         probabilities: FloatArray = vectors @ self.coefficients
-        for rows in make_row_slices(*probabilities.shape, cells=500_000):
+        for rows in make_row_slices(len(vectors), len(self.intercepts), cells=500_000):
             logits = probabilities[rows] + self.intercepts + self.name_slopes * logit(name_probabilities[rows])
             probabilities[rows] = sigmoid(logits)
         if self.noisy_or_weights is not None:

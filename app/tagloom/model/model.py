@@ -144,7 +144,7 @@ class Model:
     def _predict(self, features: Features, method: Method, known: IntArray | None) -> FloatArray:
         weights, encoder = self.weights, self.encoder
         if (name_classifier := weights.names or weights.zero_shot) is None or encoder is None:
-            name_scores = np.zeros((len(features[self.blocks[0]]), len(self.labels)), dtype=np.float32)
+            name_scores: FloatArray = np.zeros((len(features[self.blocks[0]]), len(self.labels)), dtype=np.float32)
         else:
             name_scores = name_classifier.predict(features[encoder.name], encoder.get_tokens(features))
         if weights.space is None:

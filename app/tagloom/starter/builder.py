@@ -94,7 +94,7 @@ def build_tensors(word_list: WordList, vectors: FloatArray, parameters: ScoringP
         family_roots[is_descendant[root]] = root
 
     # Labels of one family already compete, relatives never do, and concepts describe the scene beside any tag.
-    look_alikes = np.interp(cosines, [parameters.look_alike_cosine, 1], [0, parameters.look_alike_weight])
+    look_alikes: Any = np.interp(cosines, [parameters.look_alike_cosine, 1], [0, parameters.look_alike_weight])
     look_alikes[is_descendant | is_descendant.T | (family_roots[:, None] == family_roots)] = 0
     look_alikes[: len(word_list.concepts)] = look_alikes[:, : len(word_list.concepts)] = 0
 

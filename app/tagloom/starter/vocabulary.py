@@ -222,7 +222,7 @@ class StarterVocabulary:
             probabilities[column] = np.maximum(probabilities[column], is_text)
 
     def _project_labels(self, token_format: TokenFormat) -> FloatArray:
-        return self._weights @ token_format.projection
+        return np.asarray(self._weights @ token_format.projection)
 
     def _score_embeddings(self, cosines: FloatArray) -> FloatArray:
         """Map the `cosines` (labels, images) of images without tokens to probabilities."""

@@ -57,7 +57,7 @@ def score_fold(
     predictions = BaseModelPredictions(
         models, models.create_inputs(test.vectors, test.embeddings, few_shot_probabilities)
     )
-    inputs = {
+    inputs: dict[str, dict[str, FloatArray]] = {
         kind: {name: predictions.compute_inputs([name], kind)[0].astype(np.float16) for name in input_names}
         for kind in models.statistics
     }

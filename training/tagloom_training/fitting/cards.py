@@ -151,7 +151,8 @@ def find_exclusive_sets(concepts: Targets) -> list[IntArray]:
     That two concepts were never seen together is no evidence by itself: most pairs of rare ones never are.
     """
     rows_by_concept = csr_array(concepts.present[concepts.annotated].T)
-    row_count, sets = rows_by_concept.shape[1], []
+    row_count = rows_by_concept.shape[1]
+    sets: list[IntArray] = []
     candidates = np.argsort(-np.diff(rows_by_concept.indptr), kind="stable").tolist()
     for _ in range(_MAX_SET_SEEDS if row_count >= _MIN_SET_ROWS else 0):
         members, member_counts = [], np.zeros(row_count, dtype=np.intp)

@@ -77,7 +77,7 @@ def split_rows(data: TrainingSet, taken_at: FloatArray, events: IntArray) -> Spl
     distinct, groups = np.unique(groups, return_inverse=True)
     groups = random.permutation(len(distinct))[groups]
 
-    fold_members = [np.arange(len(sample))]
+    fold_members: list[IntArray] = [np.arange(len(sample))]
     if is_whole:
         fold_count = min(len(distinct), next(count for size, count in _FOLD_COUNTS.items() if len(sample) < size))
         fold_members = _assign_folds(groups, fold_count)

@@ -102,7 +102,7 @@ def tune_kernel(
         targets = kinds[kind]
         if targets.annotated.sum() < 2:
             return 0.0
-        kernel = np.exp(sum(e * gram for e, gram in zip(exponents, grams.values(), strict=True)) - sum(exponents))
+        kernel: Any = np.exp(sum(e * gram for e, gram in zip(exponents, grams.values(), strict=True)) - sum(exponents))
         if not targets.annotated.all():
             kernel = kernel[np.ix_(targets.annotated, targets.annotated)]
         # The weights are halfway between counting every cell equally and counting every label equally.

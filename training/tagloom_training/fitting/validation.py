@@ -102,7 +102,7 @@ def cross_validate(
     served_inputs = inliers, np.vstack(name_parts), np.vstack(few_shot_parts)
 
     def adjust_in_place(scores: FloatArray) -> None:
-        for rows in make_row_slices(*scores.shape, cells=200_000):
+        for rows in make_row_slices(len(scores), label_count, cells=200_000):
             scores[rows] = ensemble.adjust_probabilities(scores[rows], *(values[rows] for values in served_inputs))
 
     run_local_tasks([partial(adjust_in_place, scores) for scores in (plausibility, *probabilities.values())])

@@ -68,7 +68,7 @@ def estimate_name_reliability(mean_scores: FloatArray, counts: FloatArray, prior
         meaningful = -(np.minimum(mean_scores - strength * max_scores, 0) ** 2) / (2 * variance) - np.log(variance) / 2
         odds = np.exp(np.clip(meaningful - meaningless, -30, 30)) * mixture_weight / (1 - mixture_weight)
         reliability = np.where(has_examples, odds / (1 + odds), mixture_weight)
-        mixture_weight = min((reliability[has_examples].sum() + 1) / (has_examples.sum() + 2), 0.95)
+        mixture_weight = min(float(reliability[has_examples].sum() + 1) / int(has_examples.sum() + 2), 0.95)
         weights = reliability * has_examples * max_scores / variance
         # The start value 0.7 is a prior of weight 10. The lower bound keeps the two components apart.
         strength = max((weights @ mean_scores + 7) / (weights @ max_scores + 10), 0.45)

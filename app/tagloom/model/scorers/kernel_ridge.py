@@ -35,7 +35,8 @@ class KernelRidgeScorer:
         constant, slope = np.float32(np.exp(-sharpness)), np.float32(sharpness * np.exp(-sharpness))
 
         def compute_remainder(others: FloatArray) -> FloatArray:
-            return compute_gaussian_kernel(anchors, others, sharpness) - constant - slope * (anchors @ others.T)
+            linear_part: FloatArray = constant + slope * (anchors @ others.T)
+            return compute_gaussian_kernel(anchors, others, sharpness) - linear_part
 
         system = compute_remainder(anchors).astype(np.float64) + 1e-4 * np.eye(len(anchors))
         dual = np.linalg.solve(system, compute_remainder(self.anchors) @ self.dual).astype(np.float32)
