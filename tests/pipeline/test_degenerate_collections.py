@@ -53,7 +53,7 @@ def draw_cases(features, draw_count):
 
 @pytest.mark.parametrize(
     ("features", "shape", "image_count", "has_feedback"),
-    [*draw_cases("color,edge", 3), *draw_cases("color,edge,siglip2,tokens", 1)],
+    sorted({*draw_cases("color,edge", 3), *draw_cases("color,edge,siglip2,tokens", 1)}),
 )
 def test_train_serve_and_write(photo_paths, features, shape, image_count, has_feedback):
     with tempfile.TemporaryDirectory() as scratch:
